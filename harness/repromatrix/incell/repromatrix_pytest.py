@@ -60,6 +60,14 @@ class Reporter:
         if not (report.when == "setup" and report.passed):
             self.report(report, report.when)
 
+    @pytest.hookimpl(optionalhook=True)  # type: ignore[misc,unused-ignore]
+    def pytest_warning_recorded(self, warning_message: Any, nodeid: str) -> None:
+        """A test may have a thread raise on purpose, but a failed assertion there is its own."""
+        if warning_message.category.__name__ == "PytestUnhandledThreadExceptionWarning":
+            errors = re.findall(r"(?m)^[\w.]+(?:Error|Exception)\b.*", str(warning_message.message))
+            if errors and errors[-1].startswith("AssertionError"):
+                self.write("thread", id=nodeid, text=errors[-1])
+
     def pytest_keyboard_interrupt(self, excinfo: Any) -> None:
         self.write("interrupted", text=excinfo.exconly())  # pytest.exit comes here too
 

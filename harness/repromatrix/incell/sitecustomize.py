@@ -88,6 +88,8 @@ def start(output: str) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: watch_for_hangs(output))
     atexit.register(report_at_exit, output)
+    if "REPROMATRIX_SUITE" not in os.environ:  # there, the tests say what failed
+        __import__("repromatrix_work").start()
     if "REPROMATRIX_TRACE" in os.environ:
         __import__("repromatrix_trace.start").start.watch()
 

@@ -72,6 +72,7 @@ def prepare_launch(
         del variables["REPROMATRIX_OUTPUT"]  # so that the probe prints what it is given
     elif (position := pytest_position(command)) is not None:
         command[position:position] = ["-p", "repromatrix_pytest"]
+        variables["REPROMATRIX_SUITE"] = "1"
     elif command[0] == "python":
         variables["REPROMATRIX_MAIN"] = "1"
     if command[0] == "python":

@@ -14,6 +14,7 @@ from repromatrix.errors import HarnessError
 from repromatrix.model import Case, Failure, PytestResult
 from repromatrix.runner.attempt import Attempt
 from repromatrix.runner.cell_output import read_stacks, where_it_stood
+from repromatrix.runner.failed_work import FailedWork, read_failed_shell_line, read_failed_work
 from repromatrix.runner.spec import CellSpec
 from repromatrix.runner.suite import Suite, read_suite
 from repromatrix.store.records import Records, read_records
@@ -78,7 +79,9 @@ def _decide(
         failure = Failure(cause="no-data", evidence=f"pytest stopped early: {stopped}")
         return Outcome(seen, records, failure, tests, stopped_early=stopped)
     found = (
-        _exit_handler(seen, setup)
+        _failed_work(read_failed_work(seen.output), seen, setup)
+        or (suite and suite.failure)
+        or _exit_handler(seen, setup)
         or _not_finite(records)
         or _no_data(spec.case, seen, records, suite)
     )
@@ -123,6 +126,8 @@ def _signal_of(status: int) -> str | None:
 
 def _from_log(seen: Attempt, records: Records, setup: Setup) -> Failure:
     assert seen.status is not None
+    if shell_line := _failed_work(read_failed_shell_line(seen.output), seen, setup):
+        return shell_line
     found = classify(seen.log, setup)
     failure = found.failure(f"exit status {seen.status}, and no output")
     if killer := _signal_of(seen.status):
@@ -137,6 +142,26 @@ def _from_log(seen: Attempt, records: Records, setup: Setup) -> Failure:
             failure = failure.also_known_as(not_finite)
     cells = _NOTEBOOK_CELL.findall(seen.log[-(1 << 20) :])
     return failure.reworded(lambda evidence: f"{cells[-1]}: {evidence}") if cells else failure
+
+
+def _failed_work(work: FailedWork | None, seen: Attempt, setup: Setup) -> Failure | None:
+    if work is None:
+        return None
+    if killer := _signal_of(work.status):
+        # Its last words are in the log, where any exception is that of another process.
+        found = classify(work.output or seen.log, setup)
+        is_news = found.cause != "crash" and not found.exception
+        said = found if is_news else classify("", setup)
+        failure = said.failure()
+        if said.cause == "unknown":
+            failure = _killed(failure, killer, setup)
+            return failure.reworded(lambda evidence: f"{work.what} was {evidence}")
+        return failure.reworded(lambda evidence: f"{work.what} was killed by {killer}: {evidence}")
+    found = classify(work.output, setup)
+    if found.exception or not work.status:
+        return found.failure().reworded(lambda evidence: f"{work.what} raised {evidence}")
+    exited = f"{work.what} exited with status {work.status}"
+    return found.failure().reworded(lambda evidence: f"{exited}: {evidence}".removesuffix(": "))
 
 
 def _killed(logged: Failure, killer: str, setup: Setup) -> Failure:

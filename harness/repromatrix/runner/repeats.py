@@ -1,6 +1,5 @@
 """Turning the outcomes of a cell's repeats into its one result, with no secret in it."""
 
-import re
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,8 +11,6 @@ from repromatrix.model import Failure, PytestResult, Result
 from repromatrix.runner.cell_output import read_metrics, read_stacks
 from repromatrix.runner.outcome import Outcome
 from repromatrix.runner.redaction import Redactor
-
-_SURVIVED = re.compile(r"(?m)^(?:Exception in thread .*|Process \w*Process-\d+):\nTraceback")
 
 
 def combine(cell_id: str, repeats: Sequence[Outcome], redact: Redactor) -> Result:
@@ -78,8 +75,6 @@ def _doubts(passed: Outcome) -> tuple[str, ...]:
     doubts = []
     if passed.seen.gpu_used is None:
         doubts.append(f"it is not known whether a cell used its GPU: {passed.seen.gpu_evidence}.")
-    if _SURVIVED.search(passed.seen.log[-(1 << 20) :]):
-        doubts.append("a cell exited 0, though an exception ended one of its threads or processes.")
     doubts += [
         f"a cell's outputs were only partly compared: {doubt}."
         for doubt in passed.seen.output_doubts[:3]

@@ -58,6 +58,11 @@ def read_suite(output: Path, setup: Setup) -> Suite:
     kinds = {(r["when"], r["outcome"]) for r in events.get("report", ())} - {("collect", "skipped")}
     failed_to_collect = kinds == {("collect", "failed")} and "finished" in events
     failure = next((_failure(event["text"], setup) for event in events.get("failed", ())), None)
+    for event in events.get("thread", ()):
+        evidence = f"a thread of {portable(event['id']) or 'the suite'} raised {event['text']}"
+        failure = failure or Failure(
+            cause="unknown", evidence=evidence[:MAX_EVIDENCE], exception="AssertionError"
+        )
     return Suite(tests, "; ".join(reasons)[:MAX_EVIDENCE] or None, failed_to_collect, failure)
 
 

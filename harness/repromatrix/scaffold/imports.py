@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 from repromatrix.errors import UsageError
 from repromatrix.files import read_text
-from repromatrix.incell.repromatrix_notebook import DISPLAY_MAGIC, INSTALL_COMMAND
+from repromatrix.incell.repromatrix_notebook import pip_arguments, without_setup
 from repromatrix.matrix import values
 from repromatrix.packages import package_of
 from repromatrix.scaffold.declarations import parse_requirement
@@ -45,7 +45,7 @@ def imported_modules(script: Path) -> set[str]:
     own = {file.stem for file in script.parent.glob("*.py")}
     own |= {file.parent.name for file in script.parent.glob("*/*.py")}
     if script.suffix == ".ipynb":
-        code = INSTALL_COMMAND.sub("", DISPLAY_MAGIC.sub("", _notebook_code(script)))
+        code, _ = without_setup(_notebook_code(script))
         if _MAGIC.search(code):
             modules.add("IPython")  # which runs its % and ! commands
     return _third_party(modules - own)
@@ -54,8 +54,8 @@ def imported_modules(script: Path) -> set[str]:
 def installed_by(script: Path) -> Iterator[Requirement]:
     """Yield what a notebook's `%pip install` lines ask for."""
     code = _notebook_code(script) if script.suffix == ".ipynb" else ""
-    for command in INSTALL_COMMAND.finditer(code):
-        words = [word.strip("'\"") for word in command["arguments"].partition(" #")[0].split()]
+    for arguments in pip_arguments(code):
+        words = [word.strip("'\"") for word in arguments.partition(" #")[0].split()]
         for before, word in zip(["", *words], words, strict=False):
             requirement = parse_requirement(word)
             if (

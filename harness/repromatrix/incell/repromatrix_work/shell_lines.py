@@ -1,0 +1,131 @@
+"""Running a notebook's shell lines so that any command in them that fails is noticed."""
+
+import codecs
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import Any, List, Optional, Tuple
+
+from . import ledger, shell_words
+from .commands import quoted
+
+# Bash notes each command that fails outside `if`, `&&` and `||`, and before each command, how the
+# last pipeline went. It is all on one line, so that the lines of the code keep their numbers.
+_TRAPS = (
+    r"""set -E; trap 'printf "%s\0" "failed;$?;$LINENO;$BASH_COMMAND" >>NOTES' ERR; """
+    r"""trap 'printf "%s\0" "next;${PIPESTATUS[*]};$LINENO;$BASH_COMMAND" >>NOTES' DEBUG; :; """
+)
+_READS_STATUS = re.compile(r"\$\?|\$\{?PIPESTATUS|\bset \+e\b")
+_BRANCH = re.compile(r"(?:^|;)\s*(?:if|elif|while|until|!)\s")
+_CONDITION = re.compile(r"\[\[? |test |\(\(")
+_MOST_KEPT = 1 << 16  # characters of output, in which to find the cause
+
+
+class ShellError(Exception):
+    """Is raised by a shell line that failed."""
+
+    def __init__(self, command: str, status: int, output: str) -> None:
+        super().__init__(f"{quoted(command)} exited with status {status}")
+        self.command, self.status, self.output = command, status, output
+
+    def report(self, cell: str) -> None:
+        what, status = f"{cell}: {quoted(self.command)}", shell_words.as_signal(self.status)
+        ledger.report(what, status, self.output, file="failed-shell-line")
+
+
+class ShellLine:
+    """Runs a line or a cell of shell code, and holds how it went."""
+
+    def __init__(self, code: str, arguments: List[str], is_captured: bool = False) -> None:
+        self._code, self._is_captured = code, is_captured
+        self.output = ""  # all of it if it is captured, or else the end of its errors
+        bash = shutil.which("bash")
+        with tempfile.NamedTemporaryFile() as notes:
+            if bash:  # one more command, to learn how the last pipeline went
+                code = _TRAPS.replace("NOTES", shlex.quote(notes.name)) + code + "\n\nexit"
+            self.status = self._run([bash or "sh", "-c", code, "sh", *arguments])
+            self._notes = notes.read().decode(errors="replace").split("\0")[:-1]
+
+    def _run(self, command: List[str]) -> int:
+        errors = subprocess.STDOUT if self._is_captured else subprocess.PIPE
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors)
+        copiers = []
+        # Through Python's own streams, where `%%capture` can take them.
+        for pipe, stream in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
+            if pipe:
+                is_kept = self._is_captured or pipe is process.stderr
+                copier = threading.Thread(target=self._copy, args=(pipe, stream, is_kept))
+                copier.daemon = True
+                copier.start()
+                copiers.append(copier)
+        status = process.wait()
+        for copier in copiers:
+            copier.join(2)  # a command that was left in the background keeps the pipe open
+        return status
+
+    def _copy(self, pipe: Any, stream: Any, is_kept: bool) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        for chunk in iter(lambda: os.read(pipe.fileno(), 1 << 16), b""):
+            text = decoder.decode(chunk)
+            if self._is_captured:
+                self.output += text
+                continue
+            if is_kept:
+                self.output = (self.output + text)[-_MOST_KEPT:]
+            stream.write(text)
+        pipe.close()
+
+    def error(self) -> Optional[ShellError]:
+        for command, status in self._failures():
+            output = self.output[-_MOST_KEPT:]
+            is_cut_short = shell_words.is_cut_short(shell_words.as_signal(status), output)
+            if status and not is_cut_short and not shell_words.is_harmless(command, status):
+                return ShellError(command, status, output)
+        return None
+
+    def _failures(self) -> List[Tuple[str, int]]:
+        """List each command whose status nothing in the code acts on, with that status."""
+        if not self._notes or _READS_STATUS.search(self._code):
+            return [(self._code, self.status)]
+        lines = self._code.split("\n")
+        first_line = int(self._notes[0].split(";")[2])  # which is 0 or 1, by Bash's release
+        failures: List[Tuple[str, int]] = []
+        started: List[str] = []
+        statuses_before, line_before = "0", 0
+        for note in self._notes:
+            kind, statuses, number, command = note.split(";", 3)
+            if kind == "failed":
+                failures.append((command, int(statuses)))
+                continue
+            line = int(number) - first_line
+            # Within a pipeline, the statuses are still those of the one before.
+            if statuses != statuses_before and _hides_failures(lines[line_before : line + 1]):
+                each = list(map(int, statuses.split()))
+                for ran, status in zip(started[-len(each) :], each):
+                    if not _CONDITION.match(ran):
+                        failures.append((_with_skipped(ran, status, lines[line_before]), status))
+            started.append(command)
+            statuses_before, line_before = statuses, line
+        last = started[-2] if started[-1] == "exit" else started[-1]
+        if not _CONDITION.match(last):
+            failures.append((self._code if last == ":" else last, self.status))
+        return failures
+
+
+def _with_skipped(command: str, status: int, line: str) -> str:
+    """In `nvidia-smi && python train.py`, a failure that is harmless by itself costs the work."""
+    if shell_words.is_question(command, status) or not shell_words.is_harmless(command, status):
+        return command
+    chain = re.search(re.escape(command) + r"\s*&&[^;]*", line)
+    return chain.group() if chain else command
+
+
+def _hides_failures(lines: List[str]) -> bool:
+    """Whether a command that starts on the first line is in a pipe or an `&&`, with no fallback."""
+    text = "\n".join(lines)
+    return ("|" in text or "&&" in text) and "||" not in text and not _BRANCH.search(lines[0])
