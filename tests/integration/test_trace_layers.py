@@ -96,6 +96,7 @@ def test_the_module_at_fault_is_named(traces, program, module, kind, call):
         "autocast_on_one_side",
         "adam_on_rounding_noise",
         "last_scores_only",
+        "inner_layout",
         "many_nodes",
         "in_place_on_one_side",
     ],
@@ -111,6 +112,7 @@ def test_a_harmless_change_raises_no_alarm(traces, program):
         ("another_model", "cannot be aligned"),
         ("one_more_call", "this cell calls Sequential 3 times, and the reference 2 times"),
         ("one_more_last_step", "this cell calls Softmax 1 time"),
+        ("one_more_result", "the result '1' of"),
         ("killed", "ends in the middle of a call"),
         ("no_module", "called no torch module"),
         ("long_run", "stops at the bound"),
@@ -133,6 +135,26 @@ def test_a_tolerance_accepts_a_small_jump(traces):
     assert judged(*traces("activation"), tolerance=1e-6).verdict == "diverged"
 
 
+@pytest.mark.parametrize("tolerance", [None, 0.5])
+@pytest.mark.parametrize(
+    ("program", "said"),
+    [
+        ("one_id", "decode (Apply, call 0): its output is off by 1"),
+        ("large_id", "must match exactly"),
+        ("id_after_a_small_jump", "(Apply, call 0)"),
+        ("given_another_id", "its input 'x'"),
+        ("transposed_shape", "[32, 16] against the reference's [16, 32]"),
+        ("one_more_axis", "another shape"),
+        ("first_batch_cut", "another shape"),
+        ("frozen", "has a gradient only in the reference"),
+    ],
+)
+def test_ids_and_shapes_are_within_no_tolerance(traces, program, said, tolerance):
+    found = judged(*traces(program), tolerance=tolerance)
+    assert found.verdict == "diverged"
+    assert said in found.detail
+
+
 def test_the_first_nan_needs_no_reference(traces):
     changed, reference = traces("nan")
     assert first_nan(changed) == "a NaN first appears in second.act (Apply, call 0)"
@@ -151,10 +173,6 @@ def test_the_first_nan_needs_no_reference(traces):
 )
 def test_what_was_not_seen_is_said(traces, program, unseen):
     assert traces(program)[0].unseen == unseen
-
-
-def test_a_result_on_one_side_only_is_mentioned(traces):
-    assert "the result '1' of" in judged(*traces("one_more_result")).detail
 
 
 def test_a_long_run_has_a_bounded_trace(traces):

@@ -145,6 +145,55 @@ def last_scores_only(changed):
     model(model(data())[-1:])
 
 
+def ids(change):
+    return Apply(lambda x: torch.arange(50_000, 50_256) + change)
+
+
+@program
+def one_id(changed):
+    chain(first=Block(), decode=ids((torch.arange(256) == 7) * changed))(data())
+
+
+@program
+def large_id(changed):
+    Apply(lambda x: (x, torch.tensor([2**60 + changed])))(data())
+
+
+@program
+def id_after_a_small_jump(changed):
+    decode = ids((torch.arange(256) == 7) * changed)
+    chain(act=scaled_tanh(1.0001 if changed else 1), decode=decode)(data())
+
+
+@program
+def given_another_id(changed):
+    Apply(lambda x: x.float())(ids((torch.arange(256) == 7) * changed * 100).function(None))
+
+
+@program
+def transposed_shape(changed):
+    Apply(lambda x: x.reshape(32, 16) if changed else x)(data())
+
+
+@program
+def one_more_axis(changed):
+    Apply(lambda x: x[..., None] if changed else x)(data())
+
+
+@program
+def first_batch_cut(changed):
+    lengths = iter([1 if changed else 16, 16])
+    model = Apply(lambda x: x[: next(lengths)])
+    model(data())
+    model(data())
+
+
+@program
+def inner_layout(changed):
+    inner = Apply(lambda x: (x[None], torch.arange(4) + 1) if changed else (x, torch.arange(4)))
+    chain(inner=inner, outer=Apply(lambda pair: pair[0].reshape(16, 32)))(data())
+
+
 @program
 def many_nodes(changed):
     def slowly(x):

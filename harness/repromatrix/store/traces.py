@@ -45,6 +45,12 @@ class Sketch:
     nan: int = 0
     inf: int = 0
     masked: int = 0  # hugely negative values
+    checksum: int | None = None  # of an input or an output that holds whole numbers
+
+    @property
+    def is_whole(self) -> bool:
+        """Ids, labels and flags have no rounding error."""
+        return self.dtype.startswith(("int", "uint", "bool"))
 
     @property
     def size(self) -> int:
@@ -166,8 +172,9 @@ class _ProcessReader:
     def add(self, entry: dict[str, Any]) -> None:
         if "tensor" in entry:
             sums = array(entry["layout"], base64.b64decode(entry["sums"]))
-            counts = (entry.get(name, 0) for name in ("nan", "inf", "masked"))
-            sketch = Sketch(entry["dtype"], tuple(entry["shape"]), sums, *counts)
+            counts = {name: entry.get(name, 0) for name in ("nan", "inf", "masked")}
+            shape, checksum = tuple(entry["shape"]), entry.get("checksum")
+            sketch = Sketch(entry["dtype"], shape, sums, **counts, checksum=checksum)
             self._sketches[entry["tensor"]] = sketch
         elif "gradient" in entry:
             number, kind, name = entry["of"]

@@ -15,6 +15,7 @@ import torch
 
 OUTPUT_SUMS, GRADIENT_SUMS, WEIGHT_SUMS = 128, 64, 32
 _DIRECT = 1 << 13  # the most values that get a sign each
+_PART = 1 << 16  # values that a checksum takes at once
 _HUGE = 1e30  # past this a value is a mask or an overflow, and would drown the others
 _LEAST_MASK = 9900  # -1e4, as bfloat16 rounds it
 
@@ -22,7 +23,10 @@ _LEAST_MASK = 9900  # -1e4, as bfloat16 rounds it
 def sketch(tensor: Any, size: int) -> Dict[str, Any]:
     """Describe a tensor by `size` sums. Values that are not finite are counted instead."""
     values = _dense(tensor.detach())
-    entry = {"dtype": str(tensor.dtype).replace("torch.", ""), "shape": list(values.shape)}
+    entry: Dict[str, Any] = {"dtype": str(tensor.dtype).replace("torch.", "")}
+    entry["shape"] = list(values.shape)
+    if size == OUTPUT_SUMS and not values.is_floating_point():
+        entry["checksum"] = _checksum(values)
     is_double = not values.is_floating_point() or values.dtype == torch.float64
     values = values.reshape(-1).to(torch.float64 if is_double else torch.float32)
     sums = _fold(values, size)
@@ -38,6 +42,21 @@ def sketch(tensor: Any, size: int) -> Dict[str, Any]:
     layout = "d" if is_double else "f"
     packed = base64.b64encode(array.array(layout, sums).tobytes()).decode()
     return dict(entry, layout=layout, sums=packed, **counts)
+
+
+def _checksum(values: Any) -> int:
+    """Ids must match exactly, but two changes can cancel in a sum, and a large id is rounded."""
+    total = 0
+    for part in values.reshape(-1).split(_PART):
+        weighted = part.long() * _multipliers(part.device)[: part.numel()]  # which wraps around
+        total = (total * 1_000_003 + int(weighted.sum())) % 2**63
+    return total
+
+
+@functools.lru_cache(maxsize=None)
+def _multipliers(device: Any) -> Any:
+    numbers = array.array("q", hashlib.shake_128(b"checksum").digest(8 * _PART))
+    return torch.tensor([number | 1 for number in numbers], dtype=torch.int64, device=device)
 
 
 def _mask_in(values: Any) -> Any:

@@ -10,6 +10,8 @@ from repromatrix.table.layers.alignment import Pairs
 from repromatrix.table.layers.jumps import JUMP, Point, Walk
 from repromatrix.table.layers.not_finite import has_nan, name_of
 
+_EXACT = "it holds ids or labels, which must match exactly"
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -30,6 +32,14 @@ def blame(walk: Walk, pairs: Pairs) -> Fault:
     if walk.jump.what == "forward":
         return _ForwardBlame(walk.jump, pairs).find(walk.reshaped)
     return _blame_gradient(walk.jump)
+
+
+def blame_mismatch(point: Point, pairs: Pairs) -> Fault:
+    """Name the module whose ids or shape differ, whatever tolerable error came before it."""
+    call, other = point.call, pairs[point.call]
+    if errors.other_ids(call.outputs, other.outputs):
+        return _fault(call, "output", point.error, f"its output {_off(point.error)}; {_EXACT}")
+    return _fault(call, "output", None, f"its output {_off(None)}")
 
 
 def _fault(call: Call, kind: LayerKind, error: float | None, how: str) -> Fault:
@@ -73,8 +83,11 @@ class _ForwardBlame:
         return self._weights(call) or self._own_code(call, first)
 
     def _differing(self, ours: Tensors, theirs: Tensors) -> tuple[str, float] | None:
-        found = errors.errors(ours, theirs).items()
-        return next(((name, size) for name, size in found if size > self._least), None)
+        other_ids = errors.other_ids(ours, theirs)
+        for name, size in errors.errors(ours, theirs).items():
+            if size > self._least or (name in other_ids and not errors.is_mask(name, ours[name])):
+                return name, size
+        return None
 
     def _has_reshaped_input(self, call: Call) -> bool:
         pairs = list(errors.paired(call.inputs, self._pairs[call].inputs).items())
@@ -119,6 +132,11 @@ class _ForwardBlame:
             return _fault(call, "output", error, f"its output {_off(error)}, and {unknown}")
         kind: LayerKind = "output"
         parts = [f"its output {_off(error)}"]
+        if error is None and (shapes := errors.other_shapes(call.outputs, other.outputs)):
+            here, there = (list(sketch.shape) for sketch in shapes[0])
+            parts = [f"its output has another shape, {here} against the reference's {there}"]
+        elif errors.other_ids(call.outputs, other.outputs):
+            parts.append(_EXACT)
         sides = has_nan(first.outputs), has_nan(self._pairs[first].outputs)
         if sides[0] != sides[1]:
             kind, parts = (

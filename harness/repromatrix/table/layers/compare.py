@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 from repromatrix.model import Divergence, Observed
-from repromatrix.store.traces import Process, Trace
+from repromatrix.store.traces import Call, Process, Trace
 from repromatrix.table.layers import errors
-from repromatrix.table.layers.alignment import align
-from repromatrix.table.layers.blame import Fault, blame, missing_gradient
+from repromatrix.table.layers.alignment import Pairs, align
+from repromatrix.table.layers.blame import Fault, blame, blame_mismatch, missing_gradient
 from repromatrix.table.layers.jumps import JUMP, JumpFinder, Point
 from repromatrix.table.layers.not_finite import name_of
 from repromatrix.table.settings import uses_tf32
@@ -22,6 +22,7 @@ class TraceComparison:
     points: list[Point] = field(default_factory=list)
     jump: Point | None = None
     fault: Fault | None = None
+    intolerable: Fault | None = None  # other ids, another shape, or a gradient on one side only
     unknown: str | None = None
     remark: str | None = None
     worst: float = 0.0  # of the outermost modules' outputs and of the jump
@@ -57,6 +58,8 @@ def _compare(ours: Trace, theirs: Trace, least_noise: float) -> TraceComparison:
     ]
     found = max(each, key=lambda c: (bool(c.fault), bool(c.unknown), c.worst), default=None)
     found = found or TraceComparison()
+    for process in each:
+        found.intolerable = found.intolerable or process.intolerable
     if unknown and found.points and not found.fault:
         unknown += f"; no error jumps in the {len(found.points):,} comparisons up to there"
     found.unknown = unknown or found.unknown
@@ -77,10 +80,15 @@ def _compare_process(
         layer = found.fault.layer
         if alignment.obstacle and is_whole and layer and layer.kind in ("input", "weights"):
             found.jump = found.fault = None  # one more call on one side shifts all the later ones
+        elif layer and _is_given_other_ids(walk.jump.call, alignment.pairs):
+            found.intolerable = found.fault
+        elif walk.mismatch:
+            found.intolerable = blame_mismatch(walk.mismatch, alignment.pairs)
     elif not walk.points:
         found.unknown = found.unknown or "no module's output could be compared"
-    elif is_whole and not alignment.obstacle:
-        found.fault = missing_gradient(ours, alignment.pairs)
+    if walk.points and is_whole and not alignment.obstacle:
+        found.intolerable = found.intolerable or missing_gradient(ours, alignment.pairs)
+        found.fault = found.fault or found.intolerable
     if not found.fault and not walk.jump:
         for point in outer:
             rounding = errors.rounding((point.call, alignment.pairs[point.call]))
@@ -92,12 +100,24 @@ def _compare_process(
         found.remark = f"{name_of(walk.undone)} differs, but a module around it agrees"
     elif walk.trimmed:
         found.remark = f"{name_of(walk.trimmed)} returns another shape, but its next call agrees"
-    for call in (point.call for point in outer if not found.remark):
-        sides = call.outputs, alignment.pairs[call].outputs
-        if len(sides[0]) != len(sides[1]) and not found.fault:
-            alone = min(sides[0].keys() ^ sides[1].keys())
-            found.remark = f"the result '{alone}' of {name_of(call)} is on one side only"
+    if not found.fault:
+        found.unknown = found.unknown or _lone_result(ours, alignment.pairs)
     return found
+
+
+def _lone_result(process: Process, pairs: Pairs) -> str | None:
+    for call in process.roots:
+        if call in pairs:
+            ours, theirs = (errors.without_caches(side.outputs) for side in (call, pairs[call]))
+            if len(ours) != len(theirs):
+                alone = min(ours.keys() ^ theirs.keys())
+                return f"the result '{alone}' of {name_of(call)} is on one side only"
+    return None
+
+
+def _is_given_other_ids(call: Call, pairs: Pairs) -> bool:
+    root = [call, *call.callers()][-1]
+    return root in pairs and bool(errors.other_ids(root.inputs, pairs[root].inputs))
 
 
 def with_trace(
@@ -107,7 +127,7 @@ def with_trace(
     differs = records is not None and records.verdict in ("diverged", "incomparable")
     fault = traced.fault
     if isinstance(tolerance, float) and 0 < traced.worst <= tolerance and not differs:
-        fault = None
+        fault = traced.intolerable
     worst = traced.worst if math.isfinite(traced.worst) and traced.points else None
     found = records or Divergence(verdict="identical", rel_l2=worst)
     changes: dict[str, object] = {}

@@ -27,6 +27,8 @@ def error(ours: Sketch, theirs: Sketch) -> float | None:
         found = math.inf
     elif distance := math.dist(ours.sums, theirs.sums):
         found = distance / (norm(theirs) or norm(ours))
+    elif len({ours.checksum, theirs.checksum} - {None}) > 1:
+        found = 1 / max(norm(theirs), 1)  # the least by which whole numbers can differ
     else:
         found = 0.0
     # In another shape, values that differ wholly may only be in another order.
@@ -50,6 +52,25 @@ def paired(ours: Tensors, theirs: Tensors) -> dict[str, tuple[Sketch, Sketch]]:
 def errors(ours: Tensors, theirs: Tensors) -> dict[str, float]:
     found = ((name, error(*pair)) for name, pair in paired(ours, theirs).items())
     return {name: size for name, size in found if size is not None}
+
+
+def other_ids(ours: Tensors, theirs: Tensors) -> list[str]:
+    """Name the tensors of whole numbers that are not exactly the same."""
+    names = []
+    for name, (a, b) in paired(ours, theirs).items():
+        if a.is_whole and b.is_whole and error(a, b):
+            names.append(name)
+    return names
+
+
+def other_shapes(ours: Tensors, theirs: Tensors) -> list[tuple[Sketch, Sketch]]:
+    pairs = paired(without_caches(ours), without_caches(theirs)).values()
+    return [(a, b) for a, b in pairs if a.shape != b.shape]
+
+
+def without_caches(tensors: Tensors) -> Tensors:
+    """A cache of keys and values is laid out anew by releases that compute the same."""
+    return {name: s for name, s in tensors.items() if "past" not in name and "cache" not in name}
 
 
 def is_reshaped(ours: Tensors, theirs: Tensors) -> bool:

@@ -1,9 +1,9 @@
 """Walking two aligned traces in order, to find the first error that rounding cannot explain."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from repromatrix.store.traces import Call, Process
+from repromatrix.store.traces import Call, Process, Sketch
 from repromatrix.table.layers import errors
 from repromatrix.table.layers.alignment import Pairs
 
@@ -33,6 +33,7 @@ class Walk:
     undone: Call | None = None  # differs, though a module around it does not
     trimmed: Call | None = None  # returns another shape, though its next call does not
     update: tuple[str, float] | None = None  # a weight and its update's error, if that is the jump
+    mismatch: Point | None = None  # the first with other ids or another shape, even after the jump
 
 
 class JumpFinder:
@@ -61,18 +62,22 @@ class JumpFinder:
         is_reshaped = bool(call.outputs and other.outputs) and next(iter(call.outputs)) not in found
         if is_reshaped and not walk.jump:
             walk.reshaped = walk.reshaped or call
-        if not call.caller and not walk.jump and _has_reshaped_result(call, other):
-            # Text generation may keep only the last scores of its first pass, and go on alike.
-            if self._goes_on_alike(call):
+        if _is_result(call) and errors.other_shapes(call.outputs, other.outputs):
+            if not self._is_trimmed(call):
+                self._mismatch(Point(call, "forward", math.inf, noise))
+                return
+            if not walk.jump:
                 walk.reshaped = None
                 walk.trimmed = walk.trimmed or call
-            else:
-                walk.jump = Point(call, "forward", math.inf, noise)
-                walk.points.append(walk.jump)
-                return
         if not found:
             return
         point = Point(call, "forward", max(found.values()), noise)
+        if errors.other_ids(call.outputs, other.outputs):
+            if not self._is_undone(replace(point, error=math.inf)):
+                self._mismatch(point)
+            elif not walk.jump:
+                walk.undone = walk.undone or call
+            return
         walk.points.append(point)
         if walk.jump:
             return
@@ -89,12 +94,24 @@ class JumpFinder:
         else:
             walk.jump = point
 
-    def _goes_on_alike(self, root: Call) -> bool:
-        """Whether it was given the same shape on both sides, and its next call returns the same."""
+    def _mismatch(self, point: Point) -> None:
+        self._walk.points.append(point)
+        self._walk.mismatch = self._walk.mismatch or point
+        self._walk.jump = self._walk.jump or point
+
+    def _is_trimmed(self, root: Call) -> bool:
+        """Text generation may keep only the last scores of its prompt, and then go on alike."""
+        other = self._pairs[root]
         following = self._roots.get((root.path, root.class_name, root.number + 1))
-        if following is None or errors.is_reshaped(root.inputs, self._pairs[root].inputs):
+        if following is None or errors.is_reshaped(root.inputs, other.inputs):
             return False
-        return not _has_reshaped_result(following, self._pairs[following])
+        if not all(
+            _is_cut_to_one(*pair) for pair in errors.other_shapes(root.outputs, other.outputs)
+        ):
+            return False
+        is_next_token = bool(errors.other_shapes(following.inputs, root.inputs))
+        theirs = self._pairs[following]
+        return is_next_token and not errors.other_shapes(following.outputs, theirs.outputs)
 
     def _is_undone(self, point: Point) -> bool:
         """A refactor may move a step from one module to the next, and change nothing."""
@@ -104,7 +121,8 @@ class JumpFinder:
                 name, first = next(iter(caller.outputs.items()))
                 # Labels can agree though the scores behind them do not.
                 if name in found and "float" in first.dtype:
-                    limit = min(JUMP * point.noise, point.error / _UNDONE)
+                    noise = point.noise or errors.rounding((caller, other))  # ids have none
+                    limit = min(JUMP * noise, point.error / _UNDONE)
                     if max(found.values()) < limit and point.error > _UNDONE * point.noise:
                         return True
         return False
@@ -136,9 +154,16 @@ class JumpFinder:
             self._noise = max(self._noise, _TRAINED_NOISE, error if what == "weight" else 0)
 
 
-def _has_reshaped_result(call: Call, other: Call) -> bool:
-    pairs = errors.paired(call.outputs, other.outputs).items()
-    if pairs and errors.is_reshaped(call.outputs, other.outputs):
+def _is_result(call: Call) -> bool:
+    """Inside a model, releases lay the same values out in other shapes. What leaves it counts."""
+    caller = call.caller
+    if caller is None:
         return True
-    # A cache of keys and values is laid out anew by releases that compute the same.
-    return any(a.size != b.size and "past" not in n and "cache" not in n for n, (a, b) in pairs)
+    return not caller.outputs and call is caller.children[-1] and _is_result(caller)
+
+
+def _is_cut_to_one(ours: Sketch, theirs: Sketch) -> bool:
+    if len(ours.shape) != len(theirs.shape):
+        return False
+    lengths = [pair for pair in zip(ours.shape, theirs.shape, strict=True) if pair[0] != pair[1]]
+    return len(lengths) == 1 and 1 in lengths[0]
