@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
@@ -65,9 +66,7 @@ def command(
 
 
 def _find(store: Store, keep: int, cutoff: float, backends: Backends) -> _Removable:
-    folders = [store.root / "runs" / run for run in store.run_ids()]
-    runs = [folder for folder in folders if own_files(folder)]
-    old_runs = runs[: max(len(runs) - keep, 0)]
+    old_runs = _old_runs(store, keep)
     for search in store.searches.glob("2*"):
         if own_files(search) and search.stat().st_mtime < cutoff:
             old_runs.append(search)
@@ -86,6 +85,19 @@ def _find(store: Store, keep: int, cutoff: float, backends: Backends) -> _Remova
         downloads=cache.unneeded_downloads(unused) if no_build_is_running else [],
         cached=[path for path in cached if path.stat().st_mtime < cutoff],
     )
+
+
+def _old_runs(store: Store, keep: int) -> list[Path]:
+    """Each matrix file keeps its own newest runs. Those of files that are gone count as one's."""
+    old, newer = [], Counter[Path | None]()
+    for run in reversed(store.run_ids()):
+        folder = store.root / "runs" / run
+        if own_files(folder):
+            matrix = next(filter(Path.exists, store.matrix_paths(folder.name)), None)
+            if newer[matrix] >= keep:
+                old.append(folder)
+            newer[matrix] += 1
+    return old[::-1]
 
 
 def _is_free(lock: contextlib.AbstractContextManager[bool]) -> bool:

@@ -10,6 +10,7 @@ import typer
 from repromatrix.backends import AUTO, BACKENDS
 from repromatrix.errors import UsageError
 from repromatrix.store.runs import Store
+from repromatrix.table.matrix_store import MatrixStore
 
 DEFAULT_MATRIX = Path("matrix.yaml")
 BackendChoice = Enum("BackendChoice", {name: name for name in (AUTO, *BACKENDS)}, type=str)  # type: ignore[misc]
@@ -44,10 +45,12 @@ _DEFAULTS = {"-f": DEFAULT_MATRIX, "--backend": AUTO, "--repeat": 1}
 
 
 def open_store(matrix_path: Path | None, results: Path | None) -> Store:
-    root = results or (matrix_path or DEFAULT_MATRIX).parent / "results"
+    """Its recent runs are those of the matrix file. With no such file, they are all of them."""
+    matrix_path = matrix_path or DEFAULT_MATRIX
+    root = results or matrix_path.parent / "results"
     if root.exists() and not root.is_dir():
         raise UsageError(f"{root} is a file. Name a folder with --results.")
-    return Store(root)
+    return MatrixStore(root, matrix_path) if matrix_path.exists() else Store(root)
 
 
 def existing_matrix(named: Path | None) -> Path | None:

@@ -20,6 +20,7 @@ from repromatrix.errors import UsageError
 from repromatrix.report import terminal
 from repromatrix.report.page.publish import publish
 from repromatrix.table.history import with_history
+from repromatrix.table.matrix_store import MatrixStore
 from repromatrix.table.table import Table, load_table
 
 _RENDERERS = {
@@ -39,7 +40,7 @@ def command(
             "-f",
             "--file",
             metavar="MATRIX",
-            help="Take tolerances and expectations from this file.",
+            help="Show this file's run, by its tolerances and expectations.",
         ),
     ] = None,
     results: ResultsOption = None,
@@ -67,7 +68,12 @@ def command(
     """Print the table of a stored run."""
     store = open_store(file, results)
     runs = run or [store.latest()]
-    table = load_table(store, runs, matrix_path=existing_matrix(file), require=require or [])
+    rules = existing_matrix(file)
+    if not (isinstance(store, MatrixStore) and store.owns(runs[-1])):
+        # The run has its own history, and a file that was not named has no say in its verdict.
+        rules, paths = file, store.matrix_paths(runs[-1])
+        store = MatrixStore(store.root, paths[-1]) if paths else store
+    table = load_table(store, runs, matrix_path=rules, require=require or [])
     emit(with_history(table, store, runs), "json" if as_json else format, output)
     raise typer.Exit(table.exit_status)
 

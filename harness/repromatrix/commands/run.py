@@ -112,10 +112,12 @@ def command(
         if source and source.name != "DEFAULT"
     }
     store = open_store(file, results)
+    if resume and "file" not in given:
+        file = matrix_file(store.root, run_id) or file
+        store = open_store(file, store.root)
     run = run_id or (store.latest() if resume else new_run_id())
     if resume:
         earlier = store.read(run)
-        file = file if "file" in given else matrix_file(earlier) or file
         last = earlier.shards[-1].options if earlier.shards else None
         _go_offline(last.model_copy(update=given) if last else stated)
         matrix, lock = open_matrix(file)

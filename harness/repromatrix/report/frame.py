@@ -9,6 +9,7 @@ import pandas as pd
 from repromatrix.errors import HarnessError, UsageError
 from repromatrix.report.as_json import cell_document
 from repromatrix.store.runs import Store
+from repromatrix.table.matrix_store import MatrixStore
 from repromatrix.table.table import Table, load_table
 
 _DIVERGENCE_COLUMNS = ("verdict", "rel_l2", "max_abs")
@@ -33,7 +34,8 @@ def _table(store: Store, run: str) -> Table | None:
     beside = store.root.absolute().parent / "matrix.yaml"
     try:
         try:
-            return load_table(store, [run], matrix_path=beside if beside.exists() else None)
+            is_its = beside.exists() and MatrixStore(store.root, beside).owns(run)
+            return load_table(store, [run], matrix_path=beside if is_its else None)
         except UsageError as error:
             table = load_table(store, [run])
             warnings.warn(f"Run {run} is judged as it was planned: {error}", stacklevel=4)

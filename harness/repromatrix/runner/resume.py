@@ -1,6 +1,7 @@
 """`--resume`: giving each earlier command of a run again, with the options that it had."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,10 +27,13 @@ class Assignment:
     mended: tuple[str, ...] = ()
 
 
-def matrix_file(run: StoredRun) -> Path | None:
-    """Return the file that the run was last started with, if it is still there."""
-    paths = (Path(_options_of(shard, run).file) for shard in run.shards[-1:])
-    return next(filter(Path.exists, paths), None)
+def matrix_file(results: Path, run: str | None) -> Path | None:
+    """Return the file that a run, or else the latest, was last started with, if it is there."""
+    store = Store(results)
+    for path in store.matrix_paths(run or store.latest())[-1:]:
+        if path.exists():
+            return Path(os.path.relpath(path))
+    return None
 
 
 def resume_run(

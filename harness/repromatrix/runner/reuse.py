@@ -1,5 +1,6 @@
 """`--changed` and `--resume`: which stored results may stand, if their fingerprint is the same."""
 
+import itertools
 from collections.abc import Sequence
 
 from repromatrix.model import Cell, Result
@@ -18,7 +19,7 @@ def lasting(store: Store, run: StoredRun) -> dict[str, Result]:
 def reusable(store: Store, cells: Sequence[Cell]) -> dict[str, Result]:
     """Return each cell's newest measurement in the latest runs, unless it was flaky."""
     wanted, found = {cell.id for cell in cells}, {}
-    for run_id in reversed(store.run_ids()[-RUNS_SEARCHED:]):
+    for run_id in itertools.islice(store.recent_runs(), RUNS_SEARCHED):
         run = store.read(run_id)
         for cell, result in _newest(run).items():
             if cell in wanted and result.status != "flaky" and _is_whole(store, result):

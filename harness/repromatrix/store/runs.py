@@ -2,11 +2,13 @@
 
 import contextlib
 import datetime
+import itertools
 import json
 import os
 import re
 import secrets
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -52,14 +54,20 @@ class RunOptions(FrozenModel):
     simulate: bool = False
 
 
-class Shard(StoredFile):
-    """Holds one `run` command's share of a run: the whole plan, and the cells it took on."""
+class ShardOrigin(StoredFile):
+    """Holds the part of a shard that says which matrix file it is of, and is quick to read."""
 
     started: str
+    command: tuple[str, ...] = ("repromatrix", "run")
+    matrix: str | None = None  # its path from the results folder
+
+
+class Shard(ShardOrigin):
+    """Holds one `run` command's share of a run: the whole plan, and the cells it took on."""
+
     plan: Plan
     selected: tuple[str, ...]
     not_run: dict[str, str] = {}  # the reason, for selected cells that no GPU here matched
-    command: tuple[str, ...] = ("repromatrix", "run")
     cpu: str | None = None
     gpus: tuple[Gpu, ...] = ()
     # The first release stored none of the following.
@@ -223,6 +231,27 @@ class Store:
             run = path.parent.parent.name
             started[run] = max(started.get(run, ""), path.name)
         return sorted(started, key=started.__getitem__)
+
+    def recent_runs(self) -> Iterator[str]:
+        """Newest first."""
+        return reversed(self.run_ids())
+
+    def shards(self, run: str) -> list[Shard]:
+        return self._read_all(self.folder(run) / "plans", Shard, [])
+
+    def matrix_paths(self, run: str) -> list[Path]:
+        """Say where the matrix file of each of the run's commands would be now."""
+        origins = self._read_all(self.root / "runs" / run / "plans", ShardOrigin, [])
+        return [self.matrix_path_of(origin) for origin in origins]
+
+    def matrix_path_of(self, shard: ShardOrigin) -> Path:
+        if shard.matrix:
+            return Path(os.path.normpath(self.root.resolve() / shard.matrix))
+        # Its command names the file from a folder that is not known, most likely this one.
+        folder = self.root.absolute().parent.resolve()
+        following = dict(itertools.pairwise(shard.command))
+        named = Path(os.path.normpath(folder / following.get("-f", RunOptions().file)))
+        return named if named.exists() else folder / named.name
 
     def latest(self) -> str:
         if not (runs := self.run_ids()):

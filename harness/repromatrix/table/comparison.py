@@ -131,7 +131,7 @@ def _newest(store: Store, prefix: str) -> StoredCell:
     store.latest()  # says so if there is no run at all
     known: set[str] = set()
     name, why = None, "no stored run has it"
-    for run in reversed(store.run_ids()):
+    for run in store.recent_runs():
         stored = store.read(run)
         if not stored.shards:
             continue

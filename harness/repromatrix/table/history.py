@@ -1,6 +1,7 @@
 """What changed for each cell since the runs before, and what else changed with it."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from repromatrix.table.table import Row, Table, load_table
 
 WINDOW = 14  # earlier runs to compare with; a limit keeps reports fast as runs pile up
 
-_RULES = 5  # raise it when stored runs come to be judged otherwise, so that the cache is not used
+_RULES = 6  # raise it when stored runs come to be judged otherwise, so that the cache is not used
 _UNCOMPARED = "pass, not compared"
 _KINDS: dict[str, ChangeKind] = {
     "pass": "fixed",
@@ -50,8 +51,9 @@ class _State:
 
 def with_history(table: Table, store: Store, runs: Sequence[str]) -> Table:
     every = store.run_ids()
-    earlier = every[: min((every.index(run) for run in runs if run in every), default=0)]
-    snapshots = [*filter(None, (_stored(store, run) for run in earlier[-WINDOW:]))]
+    before = set(every[: min((every.index(run) for run in runs if run in every), default=0)])
+    earlier = list(itertools.islice(filter(before.__contains__, store.recent_runs()), WINDOW))
+    snapshots = [*filter(None, (_stored(store, run) for run in reversed(earlier)))]
     if not snapshots:
         return table
     snapshots.append(_snapshot(table))
