@@ -36,14 +36,18 @@ ChangeKind = Literal[
 ]
 PytestOutcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed", "not-run"]
 LayerKind = Literal["output", "weights", "input", "random", "nan", "gradient"]
+# How far something moved: its relative error or, where that has no size, what the cell had.
+Extent = float | str
 Setting = bool | int | str
 KeyKind = Literal["builtin", "package", "variable", "param"]
 
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 STATUSES: tuple[Status, ...] = get_args(Status)
+# How far a control run's clock is set back, in seconds. Every part of the date and time changes.
+CLOCK_SHIFT = 4181 * 86400 + 7 * 3600 + 23 * 60 + 19
 MEASURED: tuple[Status, ...] = ("pass", "fail", "flaky")
 # The fields of a case that judge or describe its results, and do not change them.
-CASE_RULES = frozenset({"tolerance", "expect", "names_reference", "title", "source"})
+CASE_RULES = frozenset({"tolerance", "ignore", "expect", "names_reference", "title", "source"})
 STACK_SETTINGS = (
     *("python", "cuda", "as_of", "image", "interpreter", "requirements"),
     *("resolution", "prereleases"),
@@ -129,6 +133,7 @@ class Expectation(FrozenModel):
     tests: tuple[str, ...] = ()
     cause: Cause | Literal["diverged"]
     match: str | None = None
+    up_to: tuple[tuple[str, Extent], ...] = ()  # by result; empty if any divergence is expected
     note: str | None = None
 
 
@@ -146,7 +151,9 @@ class Case(FrozenModel):
     command: tuple[str, ...]
     is_pytest: bool = False
     records: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] | None = ()  # None compares the numbers that it prints and logs
+    ignore: tuple[str, ...] = ()
+    seed: int | None = None
     timeout: float = 600
     memory: int | None = None
     gpus: int = 1
@@ -282,6 +289,14 @@ class Simulation(FrozenModel):
     result: "Result | None" = None
 
 
+class Control(FrozenModel):
+    """Holds one more run of a cell, which shows what varies when nothing has changed."""
+
+    speed: int  # of its clock; with 1, the clock was left alone
+    records: str | None = None  # None if the run failed
+    record_bytes: int = 0
+
+
 class Result(FrozenModel):
     """Holds what happened to one cell. Paths are relative to the results folder."""
 
@@ -303,6 +318,7 @@ class Result(FrozenModel):
     log: str | None = None
     records: tuple[str, ...] = ()  # one file for each repeat
     record_bytes: tuple[int, ...] = ()  # their sizes, which show a file that was cut short
+    controls: tuple[Control, ...] = ()  # each with the seed of the first repeat
     traces: tuple[str, ...] = ()  # one file for each repeat of a traced cell
     trace_bytes: tuple[int, ...] = ()
     repeat: int = 1
@@ -365,9 +381,18 @@ class Divergence(FrozenModel):
     noise: float | None = None
     detail: str | None = None
     lines: tuple[LineDifference, ...] = ()  # the first that differ, if `first` is a text
-    ignored: dict[str, int] = {}  # what was not compared in the cell's outputs, counted by kind
+    past_tolerance: dict[str, Extent] = {}  # every result that is, by name
+    ignored: dict[str, int] = {}  # what differs and was not compared, with how often
+    control_runs: int = 0  # of the cell and its reference, from which the noise is known
     layer: Layer | None = None
     settings: dict[str, tuple[Setting, Setting]] = {}  # the reference's and ours, if they differ
+    # These two guide the harness, and are in no report.
+    is_close: bool = Field(False, exclude=True)  # a difference may be chance
+    nan_line: str | None = Field(None, exclude=True)  # a printed number has turned into NaN
+
+    @property
+    def differs(self) -> bool:
+        return self.verdict in ("diverged", "incomparable")
 
 
 class Change(FrozenModel):

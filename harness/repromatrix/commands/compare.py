@@ -118,7 +118,7 @@ def _conclusions(comparison: Comparison) -> Iterator[str]:
     if comparison.edited:
         yield f"The two did not run the same code: {comparison.edited} changed between their runs."
     if divergence is None:
-        yield "Neither cell recorded anything. To compare numbers, give the case `outputs`."
+        yield "Neither cell recorded a number. To compare words or files, give the case `outputs`."
         return
     if first := comparison.first_past:
         yield f"First past tolerance: '{first.name}' at step {first.step}."
@@ -130,7 +130,13 @@ def _conclusions(comparison: Comparison) -> Iterator[str]:
     if divergence.verdict == "incomparable":
         yield f"Incomparable, with A as the reference and B as this cell: {divergence.detail}."
     elif divergence.verdict == "diverged":
-        if comparison.why:
+        if (
+            comparison.first_past
+            and comparison.first_past.rel_l2 == math.inf
+            and not divergence.lines
+        ):
+            yield f"With A as the reference and B as this cell, {divergence.detail}."
+        elif comparison.why:
             yield f"With A as the reference and B as this cell, {comparison.why}."
     else:
         yield from _agreement(comparison, divergence)
@@ -152,6 +158,8 @@ def _agreement(comparison: Comparison, divergence: Divergence) -> Iterator[str]:
 
 
 def _figure(number: float | None) -> str:
+    if number == math.inf:
+        return "unknown"
     return "-" if number is None else f"{number:.1e}" if number else "0"
 
 

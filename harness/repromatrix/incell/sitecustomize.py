@@ -92,7 +92,17 @@ def start(output: str) -> None:
         __import__("repromatrix_trace.start").start.watch()
 
 
+def make_comparable(output: str) -> None:
+    if "REPROMATRIX_CLOCK" in os.environ:
+        __import__("repromatrix_clock").start(os.environ["REPROMATRIX_CLOCK"])
+    if "REPROMATRIX_SEED" in os.environ:
+        __import__("repromatrix_seed").start(int(os.environ["REPROMATRIX_SEED"]), output)
+    if output:
+        __import__("repromatrix_warnings").watch(output)
+
+
 if __name__ == "sitecustomize":
+    make_comparable(os.environ.get("REPROMATRIX_OUTPUT", ""))
     if "REPROMATRIX_OUTPUT" in os.environ:
         start(os.environ["REPROMATRIX_OUTPUT"])
     if os.environ.get("REPROMATRIX_INSTALLED"):

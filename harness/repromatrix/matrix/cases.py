@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from more_itertools import map_reduce
+
 from repromatrix.errors import suggest
 from repromatrix.files import digest
 from repromatrix.matrix.context import MatrixContext
@@ -92,6 +94,7 @@ def _expectations(context: MatrixContext, place: Place, spec: CaseSpec) -> Itera
             tests=tuple(tests),
             cause=rule.cause,
             match=rule.match,
+            up_to=tuple(rule.up_to.items()),
             note=rule.note and rule.note.strip(),
         )
 
@@ -162,9 +165,8 @@ def _references(
     targets: Mapping[str, Target],
 ) -> list[str | None]:
     if not spec.reference:
-        first: dict[tuple[str, ...], str] = {}
-        groups = ((*d.facts[_STACK], *(param.text for param in d.params.values())) for d in drafts)
-        return [first.setdefault(group, d.id) for group, d in zip(groups, drafts, strict=True)]
+        references = _default_references(drafts)
+        return [references[draft.id] for draft in drafts]
 
     place: Place = ("cases", name, "reference")
     terms = context.selector(place, {key: [text] for key, text in spec.reference.items()})
@@ -190,6 +192,25 @@ def _references(
     for candidate in candidates:
         by_other_facts.setdefault(_other_facts(candidate, may_differ), candidate.id)
     return [by_other_facts.get(_other_facts(draft, may_differ)) for draft in drafts]
+
+
+def _default_references(drafts: list[_CellDraft]) -> dict[str, str]:
+    """Give each cell the first of its stack that has the same params."""
+    references = {}
+    for alike in map_reduce(drafts, lambda d: tuple(p.text for p in d.params.values())).values():
+        stacks = list(map_reduce(alike, lambda draft: draft.facts[_STACK]).values())
+        for cells in stacks:
+            for cell in cells:
+                references[cell.id] = cells[0].id
+            # A stack with one variant has no versions of its own to compare, so it is there to
+            # be compared with the other stacks.
+            if _has_one_variant(cells) or _has_one_variant(stacks[0]):
+                references[cells[0].id] = stacks[0][0].id
+    return references
+
+
+def _has_one_variant(cells: list[_CellDraft]) -> bool:
+    return len({cell.variant for cell in cells}) == 1
 
 
 def _other_facts(draft: _CellDraft, may_differ: set[Key]) -> frozenset[tuple[Key, tuple[str, ...]]]:

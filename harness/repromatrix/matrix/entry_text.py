@@ -20,7 +20,11 @@ def when_of(entry: Expectation) -> dict[str, Value]:
 
 
 def fields_of(entry: Expectation) -> dict[str, Value]:
-    fields = {"when": when_of(entry), **entry.model_dump(include={"cause", "match", "note"})}
+    up_to: dict[str, Value] = {}
+    for name, extent in entry.up_to:
+        up_to[name] = str(extent)
+    fields: dict[str, Value | None] = {"when": when_of(entry), "cause": entry.cause}
+    fields |= {"match": entry.match, "up_to": up_to, "note": entry.note}
     return {name: value for name, value in fields.items() if value}
 
 

@@ -9,7 +9,7 @@ from repromatrix import drivers, gpus
 from repromatrix.errors import UsageError, suggest
 from repromatrix.matrix import values
 from repromatrix.matrix.document import Document, Place
-from repromatrix.model import CAUSES, Cause, Param
+from repromatrix.model import CAUSES, Cause, Extent, Param
 from repromatrix.units import parse_duration, parse_size
 
 T = TypeVar("T")
@@ -184,6 +184,9 @@ class ExpectSpec(Section):
     when: SelectorSpec = {}
     cause: Annotated[Cause | Literal["diverged"], BeforeValidator(_choice(*CAUSES, "diverged"))]
     match: Word | None = None
+    up_to: Annotated[
+        dict[str, Annotated[Extent, BeforeValidator(values.extent)]], _mapping("{loss: 1e-3}")
+    ] = {}
     note: Text | None = None
 
     @model_validator(mode="after")
@@ -192,6 +195,8 @@ class ExpectSpec(Section):
             raise BadKeyError(
                 "cause", "'unknown' alone would excuse any failure. Add 'match: TEXT IN THE ERROR'."
             )
+        if self.up_to and self.cause != "diverged":
+            raise BadKeyError("up_to", "only 'cause: diverged' has a size. Remove 'up_to'.")
         return self
 
 
@@ -208,7 +213,9 @@ class CaseSpec(Section):
         _mapping("{batch: [8, 12]}"),
     ] = {}
     records: OptionalList[Word] = []
-    outputs: OptionalList[Annotated[str, BeforeValidator(values.output)]] = []
+    outputs: OptionalList[Annotated[str, BeforeValidator(values.output)]] | None = None
+    ignore: OptionalList[Annotated[str, BeforeValidator(values.pattern)]] = []
+    seed: Annotated[int | None, BeforeValidator(values.seed)] = 0
     timeout: Annotated[float, BeforeValidator(parse_duration), BeforeValidator(values.word)] = 600
     memory: Size | None = None
     gpus: Positive = 1

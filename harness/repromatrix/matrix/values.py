@@ -67,6 +67,31 @@ def output(value: Any) -> str:
     return path
 
 
+def pattern(value: Any) -> str:
+    try:
+        matches_anything = re.search(text(value), "")
+    except (re.error, OverflowError) as error:
+        raise ValueError(
+            f"'{value}' is not a regular expression: {error}. Put a \\ before ( [ * + or ?"
+        ) from None
+    if matches_anything and re.search(text(value), "0"):
+        raise ValueError(f"'{value}' matches every line. To compare nothing, write 'outputs: []'.")
+    return text(value)
+
+
+def seed(value: Any) -> int | None:
+    if word(value).lower() == "none":
+        return None
+    if not re.fullmatch(r"[0-9]{1,10}", word(value)) or int(value) >= 1 << 32:
+        raise ValueError(f"'{value}' is not a seed. Write a whole number below 2^32, or none.")
+    return int(value)
+
+
+def extent(value: Any) -> float | str:
+    found = number(word(value))
+    return word(value) if found is None else found
+
+
 def boolean(value: Any) -> bool:
     if word(value).lower() not in _BOOLEANS:
         raise ValueError(f"'{value}' is neither true nor false.")

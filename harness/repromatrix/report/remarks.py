@@ -65,28 +65,25 @@ def _about_outputs(table: Table) -> Iterator[str]:
     if ignored := [kind for row in table.rows if row.divergence for kind in row.divergence.ignored]:
         yield ignored_text(ignored)
     passed = (row for row in table.rows if row.result.status == "pass")
-    unrecorded, unpaired = [], []
+    unrecorded = []
     for name, rows in map_reduce(passed, lambda row: row.cell.case).items():
         case = table.plan.cases[name]
         verdicts = {row.divergence and row.divergence.verdict for row in rows}
         # A suite checks its own numbers, unless its case says how to compare them.
-        wants_numbers = (
-            not rows[0].result.tests or case.names_reference or case.tolerance is not None
-        )
+        wants_numbers = not rows[0].result.tests and case.outputs != ()
+        wants_numbers |= case.names_reference or case.tolerance is not None
         if verdicts == {None} and rows[1:] and wants_numbers:
             unrecorded.append(name)
-        stacks = {table.plan.variants[row.cell.variant].stack for row in rows}
-        if verdicts == {"reference"} and len(stacks) > 1 and not case.names_reference:
-            unpaired.append(name)
+        found = [row.divergence for row in rows if row.divergence and row.divergence.control_runs]
+        if wobble := max((d.noise or 0 for d in found), default=0):
+            yield (
+                f"In {name}, a result varies by {wobble:.0e} from run to run, so only a change of "
+                "several times that would show in it."
+            )
     if unrecorded:
         yield (
             f"No numbers were compared in {list_some(unrecorded)}: a pass there means only exit 0. "
-            "To compare what a case prints or saves, add `outputs: [stdout]` or a file's name."
-        )
-    if unpaired:
-        yield (
-            f"No numbers were compared in {list_some(unpaired)}: each stack is its own reference. "
-            "To compare across stacks, give the case `reference: {stack: NAME}`."
+            "To compare words or a saved file, add `outputs: [stdout]` or the file's name."
         )
 
 

@@ -18,7 +18,7 @@ _LEGEND = {
     "pass ref": "ref: what the others are compared with",
     "Δ": "Δ: worst relative L2 error",
     "no-ref": "no-ref: its reference did not pass in this run",
-    "±": "±: error between repeats",
+    "±": "±: error between a cell's own runs",
     "emulated": "emulated: a larger GPU with memory held back",
     "(simulated": "(simulated: ...): not measured, only tried on a card that computes nothing",
     "not covered": "not covered: the simulation cannot tell",
@@ -200,7 +200,7 @@ def line_text(line: LineDifference) -> str:
 
 
 def ignored_text(kinds: Iterable[str]) -> str:
-    return f"Ignored in outputs: {', '.join(dict.fromkeys(kinds))}."
+    return f"Ignored in outputs: {list_some(list(dict.fromkeys(kinds)))}."
 
 
 def transitions(table: Table) -> list[tuple[Row, Change]]:

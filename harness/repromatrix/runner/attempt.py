@@ -61,14 +61,12 @@ def run_attempt(
     seen, log = Attempt(Path(launch.variables["REPROMATRIX_OUTPUT"])), Log()
     seen.free_bytes = {mount.path: sys.maxsize for mount in launch.mounts if mount.writable}
     monitor = GpuMonitor(gpus) if gpus else None
-    outputs = Outputs(case.outputs, launch, environment.runtime) if case.outputs else None
-    stdout = outputs.stdout if outputs else None
-    launch = replace(launch, splits_streams=bool(stdout))
+    outputs = Outputs(case, launch, environment.runtime, gpus)
+    launch = replace(launch, splits_streams=bool(outputs.streams))
 
     def write(chunk: bytes, is_stdout: bool) -> None:
         log.write(chunk, is_stdout)
-        if stdout and is_stdout:
-            stdout.write(chunk)
+        outputs.write(chunk, is_stdout)
 
     tree = ProcessTree(launch.owner).skip_running()
     process = environment.backend.start(environment.runtime, launch, write)
@@ -80,10 +78,8 @@ def run_attempt(
         seen.out_of_memory |= process.close()
         tree.kill_known()
     seen.log = log.text()
-    if outputs and seen.status == 0:
-        seen.missing_output = outputs.collect(seen.output / "records")
-        if stdout and case.is_pytest and not {"-s", "--capture=no"} & set(case.command):
-            outputs.doubts.append("pytest keeps what tests print out of stdout, unless given -s")
+    if seen.status == 0:
+        seen.missing_output = outputs.collect(seen.output)
         seen.output_doubts = outputs.doubts
 
     exits = re.findall(r"(?m)^(\d+) (\d+) (\w+)$", "\n".join(read_lines(seen.output / "exits")))

@@ -4,6 +4,7 @@ import getpass
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -12,7 +13,7 @@ from pathlib import Path
 from repromatrix.backends.base import Backend, Launch, Runtime
 from repromatrix.errors import HarnessError
 from repromatrix.hosts.processes import OWNER_VARIABLE
-from repromatrix.model import Gpu, Mount
+from repromatrix.model import CLOCK_SHIFT, Gpu, Mount
 from repromatrix.runner.checkouts import COMMONPLACE, checked_out_packages, use_installed
 from repromatrix.runner.command import case_command, pytest_position
 from repromatrix.runner.spec import CellSpec, resolve_mounts
@@ -125,6 +126,12 @@ def _variables(
         "REPROMATRIX_OUTPUT": str(scratch / "output"),
         "REPROMATRIX_PARAMS": json.dumps({name: p.value for name, p in spec.params.items()}),
     }
+    if spec.case.seed is not None:
+        variables["REPROMATRIX_SEED"] = str(spec.case.seed)
+        variables.setdefault("PYTHONHASHSEED", str(spec.case.seed))
+    if spec.clock_speed != 1:
+        now = time.time()
+        variables["REPROMATRIX_CLOCK"] = f"{spec.clock_speed} {now} {now - CLOCK_SHIFT}"
     if spec.case.trace:
         variables["REPROMATRIX_TRACE"] = str(MOST_CALLS)
     search_order = {

@@ -20,7 +20,7 @@ from repromatrix.incell.values import parts
 from repromatrix.store.series import Numbers
 
 # A part's name within its file, its type, and its values.
-Piece = tuple[str, str, Numbers]
+Piece = tuple[str, str, Numbers | str]
 _DAMAGED = (EOFError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, csv.Error)
 UNREADABLE = (ValueError, KeyError, TypeError, *_DAMAGED)
 LARGEST_TEXT = 64 << 20
@@ -42,18 +42,14 @@ def read_output(path: Path, portable: Callable[[str], str]) -> Iterator[Piece]:
     elif suffix == ".safetensors":
         yield from _safetensors(path)
     elif (text := _text_of(path)) is None:
-        yield "", "str", printed(f"compared byte for byte: SHA-256 {file_digest(path, _open)}")
+        yield "", "sha256", file_digest(path, _open)
     else:
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if suffix == ".json" and not text.strip():
             raise ValueError("it is empty")
         columns = _COLUMNS[suffix](text) if suffix in _COLUMNS else {}
         for key, lines in (columns or {"": [text]}).items():
-            yield key, "printed", printed(portable("\n".join(lines)))
-
-
-def printed(text: str) -> Numbers:
-    return np.frombuffer(text.encode(errors="backslashreplace"), np.uint8)
+            yield key, "printed", portable("\n".join(lines))
 
 
 def _open(path: Path, mode: str) -> Any:
@@ -132,8 +128,11 @@ def _json_columns(text: str) -> dict[str, list[str]]:
 
 def _table_columns(text: str) -> dict[str, list[str]]:
     first = text.partition("\n")[0]
-    rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=max(",\t;", key=first.count)))
-    names = rows[0] if rows else []
+    delimiter = max(",\t;", key=first.count)
+    rows = list(
+        csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    )
+    names = [name.strip() for name in rows[0]] if rows else []
     has_header = len(set(names)) == len(names) and any(n[:1].isalpha() for n in names)
     if not has_header or any(_is_number(name) and "." in name for name in names):
         return {"": [", ".join(row) for row in rows]}

@@ -51,7 +51,7 @@ def combine(cell_id: str, repeats: Sequence[Outcome], redact: Redactor) -> Resul
 def _summary(repeat: Outcome) -> object:
     """Return what the repeats of a cell must agree on."""
     tests = frozenset((test.id, test.status) for test in repeat.tests)
-    return repeat.failure.cause if repeat.failure else bool(repeat.records.series), tests
+    return repeat.failure.cause if repeat.failure else bool(repeat.records.named().series), tests
 
 
 def _others(first: object, failures: Iterable[Failure], redact: Redactor) -> tuple[Failure, ...]:
@@ -101,6 +101,12 @@ def whole_log(repeats: Sequence[Outcome], redact: Redactor) -> bytes:
 
 def keep_records(repeat: Outcome, destination: Path, redact: Redactor) -> Path:
     """Move the records out of the cell's folder, which is about to be removed."""
+    if not repeat.records.series:  # other repeats have some, and each keeps its place
+        from repromatrix.store.series import append_text
+
+        with destination.open("wb") as file:
+            append_text(file, "stdout", "stdout", "numbers", "")
+        return destination
     path = (repeat.seen.output / "records").rename(destination)
     headers = [header for series in repeat.records.series.values() for header in series.headers]
     if any((h.is_text and redact.has_secrets) or redact(h.name) != h.name for h in headers):

@@ -17,6 +17,7 @@ from repromatrix.matrix.load import Matrix
 from repromatrix.model import Cell, Gpu, Result
 from repromatrix.progress import Progress
 from repromatrix.runner.cell_output import CellOutput
+from repromatrix.runner.controls import run_controls
 from repromatrix.runner.executor import Executor
 from repromatrix.runner.gpu_wheels import read_gpu_wheels
 from repromatrix.runner.redaction import Redactor, redactor_for
@@ -48,6 +49,8 @@ class Scheduler:
         self._cells = {cell.id: cell for cell in assignment.cells}
         self._not_run: dict[str, str] = {}  # why no host can measure each of these cells
         self._simulated: dict[str, SimulatedHost] = {}
+        self._specs: dict[str, CellSpec] = {}  # of the cells that are measured
+        self._has_records = False
         self.started = now()  # which names this command's shard of the run
         # Syncing to disk is slow, so it has its own thread, and the next cell starts meanwhile.
         self._writer = ThreadPoolExecutor(1)
@@ -109,6 +112,10 @@ class Scheduler:
                 # A Ctrl-C that the kernel gives to another thread would not end an endless wait.
                 with contextlib.suppress(queue.Empty):
                     stored += self._writes.get(timeout=0.5).result()
+            if self._has_records:
+                run_controls(
+                    self._store, self._run, self.started, self._specs, executor, self._progress
+                )
             if wheels := read_gpu_wheels(self._matrix, cells, self._lock, self._progress):
                 self._store.add_builds(self._run, wheels)
 
@@ -160,6 +167,8 @@ class Scheduler:
                 self._store.add_lock(self._run, environment.locked)
             kept, earlier, group = [], {}, []
             for spec in (self._spec(specs, cell, environment, backend) for cell in cells):
+                if not spec.simulated:
+                    self._specs[spec.cell_id] = spec
                 result = self._assignment.kept.get(spec.cell_id)
                 # The fingerprint covers a built environment, so that need not even be built.
                 if result and environment and result.fingerprint == spec.fingerprint:
@@ -185,6 +194,7 @@ class Scheduler:
         if kept := [output.result.model_copy(update=ours) for output in outputs if output.is_kept]:
             self._store.add_reused(self._run, kept)
         for output in outputs:
+            self._has_records |= bool(output.records or output.result.records)
             if host := self._simulated.get(output.result.cell):
                 output = as_simulated(host, output)
             result = output.result.model_copy(update=ours)

@@ -38,6 +38,7 @@ class CellSpec:
     passed_variables: dict[str, str]  # the values of `pass_env`, which are never stored
     backend: str
     repeat: int = 1
+    clock_speed: int = 1  # in a control run, the clock may be fast and show another date
     interactive: bool = False  # open a shell in place of the case's command
     simulated: SimulatedHost | None = None  # stands in for the target's hardware
 
@@ -68,8 +69,22 @@ class CellSpec:
 
     def simulated_on(self, host: SimulatedHost) -> "CellSpec":
         """Repeats and traces serve to compare numbers, and a simulation has none."""
-        case = self.case.model_copy(update={"trace": False})
+        case = self.case.model_copy(update={"trace": False, "outputs": self.case.outputs or ()})
         return replace(self, simulated=host, case=case, repeat=1)
+
+    def for_repeat(self, number: int) -> "CellSpec":
+        """Each repeat has its own seed, so that a failure that depends on chance still shows."""
+        if self.case.seed is None:
+            return self
+        seed = (self.case.seed + number) % (1 << 32)
+        return replace(self, case=self.case.model_copy(update={"seed": seed}))
+
+    def as_control(self, speed: int, seconds: float) -> "CellSpec":
+        """`seconds` is what the cell took. A script that sleeps by a fast clock may never end."""
+        timeout = min(self.case.timeout, 10 * seconds + 30)
+        case = self.case.model_copy(update={"trace": False, "timeout": timeout})
+        label = f"a control run of {self.label}"
+        return replace(self, label=label, case=case, repeat=1, clock_speed=speed)
 
     @property
     def runs_pytest(self) -> bool:
@@ -80,6 +95,7 @@ class CellSpec:
         request = self.environment.request if self.environment else None
         tolerances = self.case.tolerance if isinstance(self.case.tolerance, dict) else ()
         names = [*tolerances, *(test for entry in self.case.expect for test in entry.tests)]
+        names += [name for entry in self.case.expect for name, _ in entry.up_to]
         public = [part for name in names for part in name.split("*") if part]
         return redactor_for(self.passed_variables, request.addresses() if request else (), public)
 

@@ -155,7 +155,7 @@ class Worker:
         started, redact = now(), spec.redact
         with reserve_gpu_memory(gpus, spec.case.gpu_memory) as emulated:
             repeats = [
-                self._attempt(spec, environment, gpus, scratch / str(number))
+                self._attempt(spec.for_repeat(number), environment, gpus, scratch / str(number))
                 for number in range(spec.repeat)
             ]
         self._require_undisturbed(spec, environment)
@@ -178,10 +178,11 @@ class Worker:
             "emulated": emulated,
             "image_id": spec.variant.image and (environment.runtime.image_id or "")[:19],
         }
+        has_records = any(repeat.records.series for repeat in repeats)
         records = tuple(
             keep_records(repeat, Path(f"{scratch}.{number}.records"), redact)
             for number, repeat in enumerate(repeats)
-            if repeat.records.series
+            if has_records
         )
         result = result.model_copy(update=provenance)
         return CellOutput(result, whole_log(repeats, redact), records, traces=traces)

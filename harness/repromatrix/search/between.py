@@ -63,7 +63,7 @@ def narrow_packages(trials: CellTrials, first: Cell, second: Cell, result: Searc
         LockedCell(c, plan.variants[c.variant], trials.own_lock(c)) for c in (first, second)
     )
     start = _confirm(trials, old)
-    sides = SideClassifier(trials, start, plan.cases[first.case].tolerance)
+    sides = SideClassifier(trials, start, plan.cases[first.case])
     result.steps[0] = sides.step(first.id, start)
     end = _confirm(trials, new)
     result.steps[1] = sides.step(second.id, end)

@@ -34,7 +34,7 @@ def find_blame(trials: CellTrials, cell: Cell, name: str, old: Trial, new: Trial
     swapper = PackageSwapper(trials, before, after)
     for package in differences:
         swapper.fetch(package)
-    sides = SideClassifier(trials, old, trials.matrix.plan.cases[cell.case].tolerance)
+    sides = SideClassifier(trials, old, trials.matrix.plan.cases[cell.case])
 
     def side_with(taken: Collection[str]) -> Side:
         trial = swapper.trial(taken)

@@ -1,22 +1,27 @@
 """Deciding whether a trial has the old outcome or the new one, or must be skipped."""
 
+import math
 from pathlib import Path
 
-from repromatrix.model import Result
+from repromatrix.model import Case, Control, Divergence, Result
 from repromatrix.search.algorithms import Side
 from repromatrix.search.result import SearchStep
 from repromatrix.search.trials import FlakyError, Trial, TrialRunner
-from repromatrix.store.records import Records, read_records
-from repromatrix.table.divergence import Tolerance, compare, series_errors
+from repromatrix.store.records import Records, read_stored
+from repromatrix.table.controls import PLAIN, compare_records, next_control
+from repromatrix.table.divergence import series_errors
 from repromatrix.table.judge import TraceJudge
+
+_MOST_WOBBLE = 0.1  # of a named result; in more, a search would miss the change that it seeks
 
 
 class SideClassifier:
     """Compares each trial with the one at which the search started."""
 
-    def __init__(self, trials: TrialRunner, start: Trial, tolerance: Tolerance) -> None:
-        self._trials, self.start, self._tolerance = trials, start, tolerance
-        self._start_is_repeatable = False
+    def __init__(self, trials: TrialRunner, start: Trial, case: Case) -> None:
+        self._trials, self.start, self._case = trials, start, case
+        self._with_controls = start.result
+        self._traces_are_repeatable = False
         self._traces = TraceJudge(Path())  # a trial's paths are absolute
 
     def any_change(self, trial: Trial) -> Side:
@@ -53,10 +58,13 @@ class SideClassifier:
 
     def _moved_records(self, trial: Trial) -> set[str]:
         """Name the records that are past tolerance, if all of them can be compared."""
-        sides = _records(trial.result), _records(self.start.result), self._tolerance
-        if trial.result.status != "pass" or compare(*sides).verdict != "diverged":
+        if trial.result.status != "pass":
             return set()
-        return {error.label for error in series_errors(*sides) if error.steps["past"].any()}
+        sides = _records(trial.result), _records(self._with_controls)
+        if compare_records(self._case, *sides).verdict != "diverged":
+            return set()
+        errors = series_errors(*sides, self._case.tolerance, self._case.ignore)
+        return {error.label for error in errors if error.steps["past"].any()}
 
     def _record_difference(self, trial: Trial) -> str | None:
         """Describe how a passing trial's records differ from the start's, if they do."""
@@ -64,40 +72,58 @@ class SideClassifier:
             return None
         if trial.result is self.start.result:
             return None
-        self._require_repeatable(trial)
-        difference = self._difference(trial.result, self.start.result)
-        if difference and not self._start_is_repeatable:
-            # An unseeded case differs on every run, which would wrongly blame a release.
-            repeated = len(self.start.result.records or self.start.result.traces) > 1
-            reruns = [] if repeated else [self._trials.again(self.start).result]
-            self._require_repeatable(self.start, *reruns)
-            self._start_is_repeatable = True
-        return difference
+        each = self._differences(trial.result)
+        while any(each) and self._run_a_control(any(d and d.is_close for d in each)):
+            each = self._differences(trial.result)
+        found = next(filter(None, each), None)
+        if found and not all(each):
+            raise _differs_from_itself(trial, f"only in some repeats, {found.detail}")
+        if found and found.layer and not self._traces_are_repeatable:
+            again = self._trials.again(self.start).result
+            if difference := self._differences(again)[0]:
+                raise _differs_from_itself(self.start, difference.detail)
+            self._traces_are_repeatable = True
+        return found.detail if found else None
 
-    def _require_repeatable(self, trial: Trial, *reruns: Result) -> None:
-        first = trial.result
-        repeats = [
-            first.model_copy(update={"records": first.records[n:], "traces": first.traces[n:]})
-            for n in range(1, len(first.records or first.traces))
-        ]
-        for other in (*repeats, *reruns):
-            failure = other.status != "pass" and f"it passed, and then gave {other.evidence}"
-            if difference := failure or self._difference(other, first):
-                raise FlakyError(
-                    f"{trial.label} differs from itself: {difference}. "
-                    "Seed the case, or raise its tolerance."
-                )
+    def _run_a_control(self, is_close: bool) -> bool:
+        """Learn more of the start's noise, for which no release is to blame, if there is more."""
+        start = self._with_controls
+        speed = start.records and next_control(self._case, start, _records(start), is_close)
+        if not speed:
+            return False
+        result = self._trials.control(self.start, speed)
+        passed = result.status == "pass" and bool(result.records)
+        if speed == PLAIN and not passed:
+            raise _differs_from_itself(self.start, f"it passed, and then gave {result.evidence}")
+        if speed == PLAIN:
+            sides = _records(result).named(), _records(start).named().without_wobble()
+            wobble = compare_records(self._case, *sides)
+            if wobble.differs and (wobble.rel_l2 or math.inf) > _MOST_WOBBLE:
+                raise _differs_from_itself(self.start, wobble.detail)
+        control = Control(speed=speed, records=result.records[0] if passed else None)
+        self._with_controls = start.model_copy(update={"controls": (*start.controls, control)})
+        return True
 
-    def _difference(self, ours: Result, theirs: Result) -> str | None:
-        found = compare(_records(ours), _records(theirs), self._tolerance)
-        traced = self._traces.judge(found, ours, theirs, self._tolerance)
-        # Traces that cannot be compared are no change; the report says what was not seen.
-        found = traced if traced.verdict == "diverged" else found
-        return found.detail if found.verdict in ("diverged", "incomparable") else None
+    def _differences(self, ours: Result) -> list[Divergence | None]:
+        """Compare each repeat with the start's repeat of the same seed. None is no difference."""
+        start, each = self._with_controls, []
+        for n in range(len(ours.records or ours.traces) or 1):
+            found = compare_records(self._case, _records(ours, n), _records(start, n))
+            traced = self._traces.judge(found, ours, start, self._case.tolerance, n, n)
+            # Traces that cannot be compared are no change; the report says what was not seen.
+            found = traced if traced.verdict == "diverged" else found
+            each.append(found if found.differs else None)
+        return each
 
 
-def _records(result: Result) -> Records:
-    return read_records(Path(result.records[0])) if result.records else Records()
+def _differs_from_itself(trial: Trial, how: str | None) -> FlakyError:
+    return FlakyError(
+        f"{trial.label} differs from itself: {how}. Seed the case, or raise its tolerance."
+    )
+
+
+def _records(result: Result, repeat: int = 0) -> Records:
+    return read_stored(Path(), result, repeat)  # a trial's paths are absolute
 
 
 def _outcome(result: Result) -> tuple[str | None, ...]:

@@ -103,6 +103,12 @@ class TrialRunner:
         assert trial.spec
         return _require_usable(replace(trial, result=self._measure(trial.spec)[0]))
 
+    def control(self, trial: Trial, speed: int) -> Result:
+        """Run a trial once more, with its clock at this speed."""
+        assert trial.spec
+        spec = trial.spec.as_control(speed, trial.result.seconds or 0)
+        return _require_usable(replace(trial, result=self._measure(spec)[0])).result
+
     def _measure(self, spec: CellSpec) -> tuple[Result, str]:
         output = self.worker.run(spec)
         if output.log is not None:

@@ -166,7 +166,7 @@ class AxisSearch:
         self._result.blamed, self._result.problem = names, note + advice
 
     def _sides_from(self, position: int) -> SideClassifier:
-        return SideClassifier(self._trials, self._end(position), self._case.tolerance)
+        return SideClassifier(self._trials, self._end(position), self._case)
 
     def _start_at(self, position: int) -> SideClassifier:
         sides = self._sides_from(position)

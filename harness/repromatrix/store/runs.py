@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from repromatrix.errors import UsageError, suggest
 from repromatrix.files import digest, without_credentials, write_durably
 from repromatrix.locks import try_lock
-from repromatrix.model import FrozenModel, Gpu, Plan, Result, VariantWheels
+from repromatrix.model import Control, FrozenModel, Gpu, Plan, Result, VariantWheels
 
 FORMAT = 1
 # The names that we give to files in a run's or a search's folder. Any other file is the user's.
@@ -174,10 +174,7 @@ class Store:
                         written.flush()
                         os.fsync(written.fileno())
             for source, destination in zip((*records, *traces), (*kept, *traced), strict=True):
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(source, destination)
-                with destination.open("rb") as file:
-                    os.fsync(file.fileno())
+                _move_durably(source, destination)
             stored = StoredResult(format=FORMAT, result=result)
             write_durably(folder / "cells" / f"{stem}.json", stored.model_dump_json().encode())
         except OSError:
@@ -189,6 +186,20 @@ class Store:
                 path.unlink(missing_ok=True)
             raise
         return result
+
+    def add_control(self, run: str, result: Result, speed: int, records: Path | None) -> Result:
+        """Store a result again, with one more control run. The newer file counts."""
+        folder, stem = self.folder(run), f"{result.cell}.{secrets.token_hex(3)}"
+        control = Control(speed=speed)
+        if records:
+            kept = folder / "records" / f"{stem}.0.bin"
+            name, size = kept.relative_to(self.root).as_posix(), records.stat().st_size
+            control = Control(speed=speed, records=name, record_bytes=size)
+            _move_durably(records, kept)
+        changes = {"controls": (*result.controls, control), "finished": now()}
+        stored = StoredResult(format=FORMAT, result=result.model_copy(update=changes))
+        write_durably(folder / "cells" / f"{stem}.json", stored.model_dump_json().encode())
+        return stored.result
 
     def add_reused(self, run: str, results: list[Result]) -> None:
         """Store earlier results, with hard links to their files, so their run can be removed."""
@@ -204,11 +215,17 @@ class Store:
                     shutil.copy(self.root / old, folder / kind / name)
             return f"runs/{run}/{kind}/{name}"
 
+        def with_link(control: Control) -> Control:
+            return control.model_copy(
+                update={"records": control.records and linked(control.records)}
+            )
+
         moved = tuple(
             result.model_copy(
                 update={
                     "log": result.log and linked(result.log),
                     "records": tuple(map(linked, result.records)),
+                    "controls": tuple(map(with_link, result.controls)),
                     "traces": tuple(map(linked, result.traces)),
                 }
             )
@@ -263,6 +280,13 @@ class Store:
             except (OSError, ValueError):
                 damaged.append(path.relative_to(self.root).as_posix())
         return entries
+
+
+def _move_durably(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    shutil.move(source, destination)
+    with destination.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def own_files(folder: Path) -> list[Path]:

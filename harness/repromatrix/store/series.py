@@ -42,8 +42,18 @@ class Header:
 
     @property
     def is_text(self) -> bool:
-        """`str` is what the probe was given, and `printed` is what an output holds."""
-        return self.dtype in ("str", "printed")
+        """`str` is what the probe was given, and `sha256` stands for a file of unknown format."""
+        return self.is_printed or self.dtype in ("str", "sha256")
+
+    @property
+    def is_printed(self) -> bool:
+        """Whether it is an output's text, in which numbers are compared as numbers."""
+        return self.dtype == "printed" or self.is_numbers_only
+
+    @property
+    def is_numbers_only(self) -> bool:
+        """Whether it is a stream that no `outputs` names, whose words are not compared."""
+        return self.dtype == "numbers"
 
     @property
     def label(self) -> str:
@@ -145,6 +155,11 @@ def append_record(file: IO[bytes], name: str, root: str, dtype: str, values: Num
     sizes = {"shape": values.shape, "finite": False, "bytes": values.nbytes}
     file.write(json.dumps(fields | sizes).encode() + b"\n")
     file.write(values.ravel().view(np.uint8).data)
+
+
+def append_text(file: IO[bytes], name: str, root: str, dtype: str, text: str) -> None:
+    data = text.encode(errors="backslashreplace")
+    append_record(file, name, root, dtype, np.frombuffer(data, np.uint8))
 
 
 def redact_records(path: Path, redact: Callable[[str], str]) -> None:

@@ -99,20 +99,25 @@ def differing(old: dict[str, str], new: dict[str, str]) -> Differences:
 def compare_cells(store: Store, names: tuple[str, str], matrix_path: Path | None) -> Comparison:
     first, second = (_newest(store, name) for name in names)
     rules = with_current_rules(second.plan, matrix_path) if matrix_path else second.plan
-    tolerance = rules.cases[second.cell.case].tolerance
+    tolerance, ignore = (
+        rules.cases[second.cell.case].tolerance,
+        rules.cases[second.cell.case].ignore,
+    )
     ours, theirs = _sections(first), _sections(second)
     noises = _noise(first, tolerance), _noise(second, tolerance)
     columns = ["offset", "step", "rel_l2", "max_abs", "tolerance", "past"]
     by_offset = {}
-    for error in series_errors(second.records, first.records, tolerance):
+    for error in series_errors(second.records, first.records, tolerance, ignore):
         for offset, step, rel_l2, max_abs, allowed, past in error.steps[columns].tolist():
             noise = noises[0].get((error.label, step)), noises[1].get((error.label, step))
             figures = rel_l2, max_abs, allowed
-            by_offset[offset] = StepRow(error.label, step, *figures, past, noise, error.retyped)
-    rows = [by_offset[offset] for offset in sorted(by_offset)]
+            by_offset[offset, error.label] = StepRow(
+                error.label, step, *figures, past, noise, error.retyped
+            )
+    rows = [by_offset[key] for key in sorted(by_offset)]
     divergence, why = None, ""
     if first.repeats or second.repeats or (first.result.traces and second.result.traces):
-        records = compare(second.records, first.records, tolerance)
+        records = compare(second.records, first.records, tolerance, ignore)
         found = TraceJudge(store.root).judge(records, second.result, first.result, tolerance)
         why = (
             (found.detail or "").replace(records.detail or "", "").replace("; ; ", "; ").strip("; ")
@@ -197,7 +202,7 @@ def _sections(stored: StoredCell) -> dict[str, dict[str, str]]:
 def _noise(stored: StoredCell, tolerance: Tolerance) -> dict[tuple[str, int], float]:
     worst: dict[tuple[str, int], float] = {}
     for repeat in stored.repeats[1:]:
-        for error in series_errors(repeat, stored.records, tolerance):
+        for error in series_errors(repeat.named(), stored.records.named(), tolerance):
             for step, rel_l2 in error.steps[["step", "rel_l2"]].tolist():
                 worst[error.label, step] = max(worst.get((error.label, step), 0.0), rel_l2)
     return worst

@@ -15,6 +15,7 @@ from repromatrix.store.series import Numbers
 Pieces = Callable[[], Iterator[tuple[Numbers, Numbers]]]
 
 ELEMENT_FACTOR = 200  # one element may be off by this many tolerances
+WOBBLE_FACTOR = 4  # a result may be off by this many times the range of its own runs
 _MASK_GAP = 30  # how far a mask stands above the values beside it
 _LIMITS = np.array([2.0**15, 2.0**16, 2.0**31, 2.0**32, 2.0**63])  # of types, used as masks
 

@@ -1,20 +1,22 @@
 """How far a cell's records are from its reference's. docs/divergence.md gives the reasons."""
 
+import itertools
 import math
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 
 import numpy as np
 
-from repromatrix.model import Divergence
-from repromatrix.store.records import Records
+from repromatrix.files import digest
+from repromatrix.model import Divergence, Extent
+from repromatrix.store.records import Controls, Records
 from repromatrix.store.series import Header, Numbers, Series, group_positions
-from repromatrix.table.distance import ELEMENT_FACTOR, Precision, measure
-from repromatrix.table.noise import is_timing
-from repromatrix.table.text import PRINTED, TextError, compare_exactly, compare_printed
+from repromatrix.table.distance import ELEMENT_FACTOR, WOBBLE_FACTOR, Precision, measure
+from repromatrix.table.printed.compare import PRINTED, TextError, TextRules, compare_exactly
+from repromatrix.table.printed.noise import is_scaled
+from repromatrix.table.printed.records import STREAMS, compare_text
 
 Tolerance = float | dict[str, float] | None
 
@@ -38,7 +40,7 @@ _FIELDS = [
 ]
 
 
-@dataclass(frozen=True)
+@dataclass
 class SeriesError:
     """Says how far each step of one series is from the reference's."""
 
@@ -46,39 +48,74 @@ class SeriesError:
     steps: Numbers  # a structured array of _FIELDS
     retyped: tuple[str, str] | None  # the cell's type and the reference's, if they differ
     texts: dict[int, TextError]  # by step, for a series of texts
+    ignored: dict[str, int] = field(default_factory=dict)
+    wobble: float = 0  # the largest that excused a difference
+    nan_line: str | None = None
 
 
-def compare(cell: Records, reference: Records, tolerance: Tolerance) -> Divergence:
-    if obstacle := _mismatch(cell, reference):
+def compare(
+    cell: Records, reference: Records, tolerance: Tolerance, ignore: Sequence[str] = ()
+) -> Divergence:
+    if obstacle := _mismatch(cell.named(), reference.named()):
         return Divergence(verdict="incomparable", detail=obstacle)
-    errors = list(series_errors(cell, reference, tolerance))
+    errors = list(series_errors(cell, reference, tolerance, ignore))
     rel_l2, max_abs = (
-        max((float(error.steps[field].max()) for error in errors), default=0.0)
-        for field in ("rel_l2", "max_abs")
+        max((float(error.steps[column].max()) for error in errors), default=0.0)
+        for column in ("rel_l2", "max_abs")
     )
     details = [f"'{e.label}' is {e.retyped[0]}, not {e.retyped[1]}" for e in errors if e.retyped]
     identical = not details and not any(error.steps["differs"].any() for error in errors)
     past = [(row, e) for e in errors for row in e.steps[e.steps["past"]][:1]]
+    texts = [text for error in errors for text in error.texts.values()]
     found = Divergence(
         verdict="diverged" if past else "identical" if identical else "within",
         rel_l2=rel_l2 if math.isfinite(rel_l2) else None,
         max_abs=max_abs if math.isfinite(max_abs) else None,
+        noise=max((error.wobble for error in errors), default=0) or None,
         detail=next(iter(details), None),
-        ignored=dict(sum((t.ignored for e in errors for t in e.texts.values()), Counter())),
+        past_tolerance={name: size for e in errors for name, size in _extents(e, cell).items()},
+        ignored={name: count for e in errors for name, count in e.ignored.items()},
+        control_runs=len(cell.controls) + len(reference.controls),
+        is_close=any(text.is_close for text in texts),
+        nan_line=next((e.nan_line for e in errors if e.nan_line), None),
     )
     if not past:
         return found
     row, error = min(past, key=lambda pair: int(pair[0]["offset"]))
     label, step = error.label, int(row["step"])
+    header = (cell.series.get(label) or reference.series[label]).header(step)
     lines = tuple(error.texts[step].lines) if step in error.texts else ()
     if lines:
         place = f" at step {step}" if len(error.steps) > 1 else ""
         ours, theirs = (repr(t) if t else "nothing" for t in (lines[0].cell, lines[0].reference))
         how = f"{place} has {ours} in line {lines[0].line}, and the reference has {theirs}"
+    elif header.dtype == "sha256":
+        how = ": bytes differ, size of the change unknown. Save it as .npy, .npz or .safetensors"
     else:
-        how = f" at step {step} is {_how_far(row, cell.series[label].header(step).shape)}"
+        how = f" at step {step} is {_how_far(row, header.shape)}"
+    if header.is_printed and not found.control_runs:
+        details = ["no control run shows whether that is noise"]
     detail = "; ".join([f"'{label}'{how}", *details[:1]])
     return found.model_copy(update={"first": label, "step": step, "detail": detail, "lines": lines})
+
+
+def _extents(error: SeriesError, cell: Records) -> dict[str, Extent]:
+    """Name each result of a series that is past tolerance, with how far it is."""
+    past = error.steps[error.steps["past"]]
+    if not len(past):
+        return {}
+    first = int(past["step"][0])
+    if first not in error.texts:
+        size = float(past["rel_l2"].max())
+        return {error.label: size if math.isfinite(size) else f"not finite from step {first}"}
+    extents: dict[str, Extent] = {}
+    for name, extent in error.texts[first].past.items():
+        extents[f"{error.label}: {name}"] = "inf" if extent == math.inf else extent
+    if extents:
+        return extents
+    # Text that is compared exactly has no size, so a hash stands for what the cell had.
+    texts = [cell.series[error.label].text(step) for step in past["step"].tolist()]
+    return {error.label: f"hash {digest(texts, 12)}"}
 
 
 def _how_far(row: Numbers, shape: tuple[int, ...]) -> str:
@@ -110,45 +147,106 @@ def _mismatch(cell: Records, reference: Records) -> str | None:
     return None
 
 
-def series_errors(cell: Records, reference: Records, tolerance: Tolerance) -> Iterator[SeriesError]:
+def series_errors(
+    cell: Records, reference: Records, tolerance: Tolerance, ignore: Sequence[str] = ()
+) -> Iterator[SeriesError]:
     """Yield the errors of the steps that both have in one shape, though others may not match."""
-    for label, ours in cell.series.items():
-        if (theirs := reference.series.get(label)) is None:
+    for label, series in (cell.series | reference.series).items():
+        header = series.header()
+        ours, theirs = cell.series.get(label), reference.series.get(label)
+        if header.is_numbers_only or (ours and theirs and header.is_printed):
+            yield _printed_error(cell, reference, ours or series, tolerance, ignore)
+        elif ours and theirs and (error := _step_errors(ours, theirs, tolerance)):
+            if error.steps["past"].any() and not header.is_text:
+                for side in (reference, cell):
+                    _excuse_noise(error, side.controls, tolerance)
+            yield error
+
+
+def _printed_error(
+    cell: Records, reference: Records, series: Series, tolerance: Tolerance, ignore: Sequence[str]
+) -> SeriesError:
+    header = series.header()
+    rules = TextRules(
+        tolerance=_tolerance_for(header, tolerance),
+        tolerates_whole_numbers=_is_named(header, tolerance),
+        compares_words=not header.is_numbers_only,
+        is_log=header.is_numbers_only and header.name == "stderr",
+    )
+    text = compare_text((cell, reference), header, rules, ignore)
+    limit = PRINTED.tolerance if rules.tolerance is None else rules.tolerance
+    steps = _text_row(0, series, text, limit, bool(text.lines))
+    ignored = {f"{kind} in {header.label}": count for kind, count in text.ignored.items()}
+    nan_line = text.nan_line if header.name in STREAMS else None
+    return SeriesError(header.label, steps, None, {0: text}, ignored, text.wobble, nan_line)
+
+
+def _text_row(step: int, series: Series, text: TextError, limit: float, past: bool) -> Numbers:
+    figures = text.rel_l2, text.max_abs, limit, text.differs, past
+    return np.array([(step, series.offsets[step], *figures, -1)], _FIELDS)
+
+
+def _step_errors(ours: Series, theirs: Series, tolerance: Tolerance) -> SeriesError | None:
+    is_double = _needs_double(ours, theirs)
+    parts, retyped, texts = [], None, {}
+    for steps, their_steps in _aligned(ours, theirs):
+        headers = ours.header(steps[0]), theirs.header(their_steps[0])
+        if headers[0].is_text and headers[1].is_text:
+            for step, other in zip(steps.tolist(), their_steps.tolist(), strict=True):
+                texts[step] = text = compare_exactly(ours.text(step), theirs.text(other))
+                parts.append(_text_row(step, ours, text, 0, text.differs))
+                if headers[0].dtype == "sha256":
+                    text.lines = []  # two hashes tell a reader nothing
+        elif _form(headers[0]) == _form(headers[1]):
+            if headers[0].dtype != headers[1].dtype:
+                retyped = retyped or (headers[0].dtype, headers[1].dtype)
+            precision = max(_precision(header.dtype, is_double) for header in headers)
+            allowed = _tolerance_for(headers[0], tolerance)
+            if not (precision.tolerance or _is_named(headers[0], tolerance)):
+                allowed = 0  # integers are ids and labels, unless the case says otherwise
+            for batches in zip(ours.batches(steps), theirs.batches(their_steps), strict=True):
+                parts.append(_batch_errors(ours, theirs, *batches, precision, allowed))
+    if not parts:
+        return None
+    steps = np.concatenate(parts)
+    return SeriesError(ours.header().label, steps[np.argsort(steps["step"])], retyped, texts)
+
+
+def _excuse_noise(error: SeriesError, controls: Controls, tolerance: Tolerance) -> None:
+    """Take `past` off the steps that are no further off than one side's own runs are apart."""
+    label, steps = error.label, error.steps
+
+    def between(first: Records | None, second: Records | None) -> Numbers | None:
+        ours, theirs = (side and side.series.get(label) for side in (first, second))
+        found = ours and theirs and _step_errors(ours, theirs, tolerance)
+        return found.steps if found and len(found.steps) == len(steps) else None
+
+    for speed, run in controls.fast:
+        moved = between(run, controls.first)
+        if moved is None or not np.isfinite(moved["rel_l2"]).all():
             continue
-        allowed = _tolerance_for(ours.header(), tolerance)
-        is_double = _needs_double(ours, theirs)
-        parts, retyped, texts = [], None, {}
-        for steps, their_steps in _aligned(ours, theirs):
-            headers = ours.header(steps[0]), theirs.header(their_steps[0])
-            if headers[0].is_text and headers[1].is_text:
-                for step, other in zip(steps.tolist(), their_steps.tolist(), strict=True):
-                    both = ours.text(step), theirs.text(other)
-                    is_printed = headers[0].dtype == "printed"
-                    error = _text_error(headers[0], *both, tolerance)
-                    limit = (PRINTED.tolerance if allowed is None else allowed) * is_printed
-                    figures = error.rel_l2, error.max_abs, limit, error.differs, bool(error.lines)
-                    parts.append(np.array([(step, ours.offsets[step], *figures, -1)], _FIELDS))
-                    texts[step] = error
-            elif _form(headers[0]) == _form(headers[1]):
-                if headers[0].dtype != headers[1].dtype:
-                    retyped = retyped or (headers[0].dtype, headers[1].dtype)
-                precision = max(_precision(header.dtype, is_double) for header in headers)
-                for batches in zip(ours.batches(steps), theirs.batches(their_steps), strict=True):
-                    parts.append(_batch_errors(ours, theirs, *batches, precision, allowed))
-        if parts:
-            steps = np.concatenate(parts)
-            yield SeriesError(label, steps[np.argsort(steps["step"])], retyped, texts)
+        if is_scaled(np.ones(len(steps)), np.maximum(moved["rel_l2"], 1), speed).all():
+            error.ignored[f"timings in {label}"] = len(steps)
+            steps[["rel_l2", "max_abs", "differs", "past"]] = 0, 0, False, False
+    runs = itertools.combinations([controls.first, *controls.plain], 2)
+    distances = [found for pair in runs if (found := between(*pair)) is not None]
+    if not distances:
+        return
+    excused, wobbles = steps["past"].copy(), {}
+    for measure_name in ("rel_l2", "max_abs"):
+        wobble = np.nan_to_num(np.max([d[measure_name] for d in distances], axis=0), posinf=0)
+        wobbles[measure_name] = wobble
+    # A few runs may show too little of one step's wobble, but not of the whole series.
+    growth = np.maximum(np.median(wobbles["rel_l2"]) / np.fmax(wobbles["rel_l2"], 1e-300), 1)
+    for measure_name, wobble in wobbles.items():
+        excused &= steps[measure_name] <= WOBBLE_FACTOR * wobble * growth
+    if excused.any():
+        steps["past"] &= ~excused
+        error.wobble = max(error.wobble, float(wobbles["rel_l2"][excused].max()))
 
 
-def _text_error(header: Header, ours: str, theirs: str, tolerance: Tolerance) -> TextError:
-    if header.dtype != "printed":
-        return compare_exactly(ours, theirs)
-    key = header.name.removeprefix(header.root).removeprefix(":")
-    # A key or a column that has a tolerance of its own is data, whatever it looks like.
-    is_data = bool(key) and isinstance(tolerance, dict) and header.name in tolerance
-    if is_timing(key) and not is_data:
-        return TextError(ignored=Counter([f"the timing '{key}'"]))
-    return compare_printed(ours, theirs, _tolerance_for(header, tolerance), not is_data)
+def _is_named(header: Header, tolerance: Tolerance) -> bool:
+    return isinstance(tolerance, dict) and header.name in tolerance
 
 
 def _form(header: Header) -> str:
@@ -183,8 +281,8 @@ def _batch_errors(
     distance = measure(pieces, len(steps), ours.header(steps[0]).size, precision, limit)
     rows = np.zeros(len(steps), _FIELDS)
     rows["step"], rows["offset"] = steps, ours.offsets[steps]
-    for field, values in distance._asdict().items():
-        rows[field] = values
+    for column, values in distance._asdict().items():
+        rows[column] = values
     rows["tolerance"] = tolerance
     too_far = (distance.rel_l2 > tolerance) | (distance.wrong_element >= 0)
     rows["past"] = too_far if tolerance else distance.differs

@@ -18,6 +18,7 @@ from repromatrix.model import (
     Result,
     Simulation,
 )
+from repromatrix.table.extents import beyond
 
 # A simulated kernel computes nothing and takes no time or host memory, so these may never show.
 _BEYOND_SIMULATION = frozenset(
@@ -162,6 +163,8 @@ def _check_numbers(
     rule: Expectation | None, divergence: Divergence | None, differs_from: str | None
 ) -> ExpectationCheck:
     verdict = divergence and divergence.verdict
+    if rule and rule.up_to and divergence and (excess := beyond(dict(rule.up_to), divergence)):
+        return ExpectationCheck(False, f"expected {excess}", rule.note)
     if divergence and verdict in ("diverged", "incomparable"):
         return _by(rule, _explains(rule, verdict, divergence.detail))
     if verdict == "no-reference" and differs_from:

@@ -13,7 +13,7 @@ from repromatrix.table.table import Row, Table, load_table
 
 WINDOW = 14  # earlier runs to compare with; a limit keeps reports fast as runs pile up
 
-_RULES = 5  # raise it when stored runs come to be judged otherwise, so that the cache is not used
+_RULES = 6  # raise it when stored runs come to be judged otherwise, so that the cache is not used
 _UNCOMPARED = "pass, not compared"
 _KINDS: dict[str, ChangeKind] = {
     "pass": "fixed",
@@ -77,7 +77,7 @@ def _stored(store: Store, run: str) -> _Snapshot | None:
 
 
 def _snapshot(table: Table) -> _Snapshot:
-    judging_only = {"expect", "title", "source", "tolerance"}
+    judging_only = {"expect", "title", "source", "tolerance", "ignore"}
     settings = {n: digest(c.model_dump(exclude=judging_only)) for n, c in table.plan.cases.items()}
     setups: dict[tuple[tuple[str, str], ...], int] = {}
     failed: dict[tuple[tuple[str, bool], ...], int] = {}

@@ -24,21 +24,29 @@ class TraceJudge:
             self.damaged[name] = None
         return trace
 
-    def compare(self, ours: Result, theirs: Result, repeat: int = 0) -> TraceComparison:
+    def compare(
+        self, ours: Result, theirs: Result, repeat: int = 0, their_repeat: int = 0
+    ) -> TraceComparison:
         if not (ours.traces and theirs.traces):
             side = "the reference" if ours.traces else "this cell"
             return TraceComparison(unknown=f"{side} was not traced")
-        traces = self.read(ours, repeat), self.read(theirs)
+        traces = self.read(ours, repeat), self.read(theirs, their_repeat)
         return compare_traces(*traces, (ours.observed, theirs.observed))
 
     def judge(
-        self, records: Divergence, ours: Result, theirs: Result, tolerance: object, repeat: int = 0
+        self,
+        records: Divergence,
+        ours: Result,
+        theirs: Result,
+        tolerance: object,
+        repeat: int = 0,
+        their_repeat: int = 0,
     ) -> Divergence:
         """`records` is the verdict on that repeat's records, of which there may be none."""
         has_records = bool(ours.records or theirs.records)
         if not ours.traces and (has_records or not theirs.traces):
             return with_settings(records, ours.observed, theirs.observed)
-        traced = self.compare(ours, theirs, repeat)
+        traced = self.compare(ours, theirs, repeat, their_repeat)
         if ours is theirs and not traced.fault:  # what is unknown is no disagreement of repeats
             traced.unknown = None
         found = with_trace(records if has_records else None, traced, tolerance)

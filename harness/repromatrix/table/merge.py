@@ -16,6 +16,7 @@ _DECISIVE = {
     "command",
     "records",
     "outputs",
+    "seed",
     "gpus",
     "gpu_memory",
     "threads",

@@ -25,7 +25,10 @@ class LayerPlotter:
         if not row.result.traces or verdict not in ("within", "diverged", "incomparable"):
             return None
         reference, repeats = self._results[row.cell.reference or ""], len(row.result.traces)
-        each = (self._judge.compare(row.result, reference, repeat) for repeat in range(repeats))
+        each = (
+            self._judge.compare(row.result, reference, n, n)
+            for n in range(min(repeats, reference.repeat))
+        )
         traced = max(each, key=lambda found: (bool(found.fault), found.worst))
         if not traced.points:
             return None

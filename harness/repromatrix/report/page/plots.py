@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -37,7 +38,7 @@ class Plotter:
         repeats = range(len(row.result.records))
         # The verdict is that of the worst repeat, so the plots are too.
         each = (self._errors(row, repeat, row.cell.reference) for repeat in repeats)
-        errors = [error for error in max(each, key=_badness, default=[]) if not error.texts]
+        errors = max(each, key=_badness, default=[])
         own = [error for repeat in repeats[1:] for error in self._errors(row, repeat, row.cell.id)]
         shown = sorted(errors, key=_urgency)[:PLOT_RECORDS]
         return [
@@ -53,8 +54,14 @@ class Plotter:
 
     def _errors(self, row: Row, repeat: int, against: str) -> list[SeriesError]:
         tolerance = self._table.plan.cases[row.cell.case].tolerance
-        sides = self._read(row.cell.id, repeat), self._read(against, 0)
-        return list(series_errors(*sides, tolerance))
+        has_same_seed = against != row.cell.id and repeat < self._results[against].repeat
+        sides = self._read(row.cell.id, repeat), self._read(against, repeat if has_same_seed else 0)
+        return list(series_errors(_arrays_of(sides[0]), _arrays_of(sides[1]), tolerance))
+
+
+def _arrays_of(records: Records) -> Records:
+    arrays = {label: s for label, s in records.series.items() if not s.header().is_text}
+    return replace(records, series=arrays)
 
 
 def _is_plotted(row: Row) -> bool:

@@ -11,6 +11,7 @@ from repromatrix.table.expectations import (
     explains_test,
     unexplained_failures,
 )
+from repromatrix.table.extents import to_accept
 from repromatrix.table.table import Row
 
 _CUT_SHORT = "The rest of the suite does not run."
@@ -69,6 +70,8 @@ def _refuse_unsound(row: Row) -> None:
             f"the suite stopped early ({row.result.stopped_early}), so other failures may be "
             "hidden. Run it without -x or --maxfail, or deselect the test that ends it."
         )
+    if row.differs_from and not (row.divergence and to_accept(row.divergence)):
+        raise CannotAcceptError(f"its records cannot be compared with those of {row.differs_from}.")
     if row.divergence and row.divergence.verdict == "incomparable":
         raise CannotAcceptError(
             f"its records cannot be compared: {row.divergence.detail}. "
@@ -125,15 +128,9 @@ def _for_whole_cell(row: Row, failed: list[PytestResult], by_test: bool) -> Expe
         return _entry(result.cause, evidences, note)
     if failed and (cut_short or not by_test):  # pytest stops at a module that it cannot import
         return _entry(failed[0].cause, [f"{failed[0].id}: {failed[0].evidence}"], note)
-    if divergence and divergence.verdict == "diverged" and result.status == "pass":
-        detail, first = divergence.detail or "", f"'{divergence.first}'"
-        if divergence.lines:  # a text such as stdout is one record, so its line is quoted
-            return _entry("diverged", [detail])
-        # How far apart the numbers are differs between hosts, so only the record is named.
-        module = divergence.layer.module if divergence.layer else ""
-        match = next((text for text in (first, module) if text and text in detail), None)
-        return Expectation(cause="diverged", match=match)
-    return Expectation(cause="diverged") if row.differs_from else None
+    if divergence and row.failure == "diverged":
+        return Expectation(cause="diverged", up_to=to_accept(divergence))
+    return None
 
 
 def _entry(cause: str | None, evidences: list[str], note: str | None = None) -> Expectation:

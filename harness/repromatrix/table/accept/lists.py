@@ -71,7 +71,7 @@ class ListPlanner:
         cells_of = map_reduce(pairs, lambda pair: pair[0], lambda pair: pair[1], frozenset)
         # Tests that fail in the same way in the same cells share an entry.
         alike = map_reduce(
-            cells_of, lambda e: (bool(e.tests), e.cause, e.match, e.note, cells_of[e])
+            cells_of, lambda e: (bool(e.tests), e.cause, e.match, e.up_to, e.note, cells_of[e])
         )
         # An entry for the whole cell ends the search, so those for tests go before the first.
         end = len(self._entries)

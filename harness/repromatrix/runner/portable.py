@@ -1,0 +1,71 @@
+"""Marking in a cell's text what only the worker knows to be no result: paths, versions and ids."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from repromatrix.backends.base import Launch, Runtime
+from repromatrix.model import Gpu
+
+_VERSION = re.compile(r"(?<![\d.])(\d+\.\d+\.\d+(?:\.?[a-z]+\d+)?)(?:\+[\w.]+)?(?!\.?\d)")
+# With only two parts, a version is told from a number by the word before it.
+_SHORT_VERSION = re.compile(
+    r"""(?<![\w-])([A-Za-z_][\w-]*)(['"]?[ :=]+['"v]?)(\d+\.\d+)(?!\.?\w)"""
+)
+_PYTHON_BUILD = re.compile(
+    r"(?<=\d>) (?:\|[^|\n]*\| )?\([^()\n]*\d\d:\d\d:\d\d\)\s{1,2}\[[^\]\n]*\]"
+    r"|sys\.version_info\([^()\n]*\)"
+)
+_LONG_NUMBER = re.compile(r"(?<![\w.,:-])\d{3,7}(?![\w.])")
+
+
+class Portable:
+    """Makes a cell's texts read the same wherever it ran. `table/printed/` knows the marks."""
+
+    def __init__(self, launch: Launch, runtime: Runtime, gpus: Sequence[Gpu], output: Path) -> None:
+        self._output = output
+        self._places = {str(launch.folder.parent): "<cell>"}
+        if os.path.isabs(runtime.python) and runtime.python.count("/") > 3:
+            self._places[str(Path(runtime.python).parents[1])] = "<environment>"
+        for gpu in gpus:
+            self._places[gpu.name] = "<gpu>"
+        self._versions = {**runtime.installed.packages, "python": runtime.installed.python}
+
+    def text(self, text: str) -> str:
+        for place, mark in self._places.items():
+            text = text.replace(place, mark)
+        versions = {version.partition("+")[0] for version in self._versions.values()}
+        text = _VERSION.sub(
+            lambda found: f"<version {found[0]}>" if found[1] in versions else found[0], text
+        )
+        return _SHORT_VERSION.sub(self._mark_short_version, text)
+
+    def stream(self, text: str) -> str:
+        pids = {path.name.removeprefix("stack-") for path in self._output.glob("stack-*")}
+        text = _PYTHON_BUILD.sub("", self.text(text))
+        if not any(pid in text for pid in pids):
+            return text
+        return _LONG_NUMBER.sub(lambda n: f"<pid {n[0]}>" if n[0] in pids else n[0], text)
+
+    def _mark_short_version(self, found: re.Match[str]) -> str:
+        word = found[1].lower().replace("_", "-")
+        owners = (
+            self._versions.values()
+            if "version" in word.split("-")
+            else [self._versions.get(word, "")]
+        )
+        if any(f"{version}.".startswith(f"{found[3]}.") for version in owners):
+            return f"{found[1]}{found[2]}<version {found[3]}>"
+        return found[0]
+
+
+def without_warnings(text: str, output: Path) -> str:
+    """Take out each Python warning that the cell showed. Its lines stay empty, to be counted."""
+    kept = output / "warnings"
+    if not kept.is_file():
+        return text
+    shown = set(kept.read_bytes().decode(errors="backslashreplace").split("\0")) - {""}
+    for warning in sorted(shown, key=len, reverse=True):
+        text = text.replace(warning, "\n" * warning.count("\n"))
+    return text

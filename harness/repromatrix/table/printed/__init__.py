@@ -1,0 +1,1 @@
+"""Comparing printed text: its last state, its numbers, their pairing, their noise."""

@@ -1,0 +1,372 @@
+"""Judging two texts: words as words, and each number on its own, to the digits that it has."""
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from repromatrix.model import Extent, LineDifference
+from repromatrix.store.series import Numbers
+from repromatrix.table.distance import WOBBLE_FACTOR, Precision
+from repromatrix.table.printed.noise import TextNoise
+from repromatrix.table.printed.pairing import Pairing, Rewording, pair
+from repromatrix.table.printed.text import SLOT, is_marked, is_whole, last_digit, unmarked
+
+# The type behind a printed number is not known, and float32 is the usual one.
+PRINTED = Precision(5e-6, 2.5e-7, 1e-21)
+MOST_LINES = 3
+EVERYTHING = "*"  # stands for the names of differences that are too many to list
+_MOST_NAMES = 20
+_MOST_NAMED = 2000  # values, since finding a name is slow
+_SHOWN = 160  # characters of a line
+_WORD = re.compile(r"[^\W\d]+")
+
+
+@dataclass(frozen=True)
+class TextRules:
+    """Says how strictly a text is compared."""
+
+    tolerance: float | None = None
+    tolerates_whole_numbers: bool = False
+    compares_words: bool = True
+    is_log: bool = False  # libraries write here too, and add or drop notices between releases
+
+
+@dataclass
+class TextError:
+    """Says how far a text is from the reference's. What has no size makes the error infinite."""
+
+    rel_l2: float = 0
+    max_abs: float = 0
+    differs: bool = False
+    lines: list[LineDifference] = field(default_factory=list)  # the first that are past tolerance
+    past: dict[str, Extent] = field(default_factory=dict)  # by the words before each value
+    ignored: Counter[str] = field(default_factory=Counter)
+    wobble: float = 0  # the largest relative one, of the numbers that it excused
+    is_close: bool = False  # a difference is so small, or of such a kind, that it may be chance
+    nan_line: str | None = None  # has a NaN where the reference has a number
+
+
+def compare_exactly(ours: str, theirs: str) -> TextError:
+    error = TextError(differs=ours != theirs)
+    lines = enumerate(itertools.zip_longest(ours.split("\n"), theirs.split("\n")), start=1)
+    for number, (mine, other) in lines:
+        if mine != other and len(error.lines) < MOST_LINES:
+            error.rel_l2 = error.max_abs = math.inf
+            error.lines.append(_excerpt(number, mine, other))
+    return error
+
+
+def compare_printed(ours: TextNoise, theirs: TextNoise, rules: TextRules) -> TextError:
+    """Each side is a text with its noise. What is noise on either side is noise."""
+    return _Comparison(ours, theirs, rules).run()
+
+
+@dataclass(frozen=True)
+class _Difference:
+    """Locates something that is past tolerance. A line that one side lacks is None."""
+
+    lines: tuple[int | None, int | None]
+    slot: int | None = None  # of our text
+
+
+class _Comparison:
+    """Compares two texts once."""
+
+    def __init__(self, ours: TextNoise, theirs: TextNoise, rules: TextRules) -> None:
+        self._noises, self._rules = (ours, theirs), rules
+        self._texts = self._ours, self._theirs = ours.text, theirs.text
+        self._varying = ours.varying | theirs.varying
+        self._pairing: Pairing = pair(*self._texts, ours.periodic | theirs.periodic, self._varying)
+        self._error, self._found = TextError(), list[_Difference]()
+        self._unrelated: set[int] = set()  # our lines that only stand where another one does
+
+    def run(self) -> TextError:
+        self._compare_lines()
+        self._compare_wordings()
+        self._compare_values()
+        self._found.sort(key=lambda d: d.lines[0] if d.lines[0] is not None else d.lines[1] or 0)
+        for lines, differences in itertools.groupby(self._found, lambda d: d.lines):
+            if len(self._error.lines) < MOST_LINES:
+                self._error.lines.append(self._shown(lines, next(differences).slot))
+        return self._error
+
+    def _compare_lines(self) -> None:
+        alone = [list(lines) for lines in self._pairing.unpaired]
+        if self._rules.is_log:
+            for a, b in dict.fromkeys(r.lines for r in self._pairing.rewordings):
+                words = set(_WORD.findall(self._ours.wordings[a]))
+                if words.isdisjoint(_WORD.findall(self._theirs.wordings[b])):
+                    self._unrelated.add(a)
+                    alone[0].append(a)
+                    alone[1].append(b)
+        for side, lines in enumerate(alone):
+            text, other = self._texts[side], self._texts[1 - side]
+            known = (set(other.wordings), set(other.lines)) if lines else (set(), set())
+            for line in lines:
+                if text.wordings[line] in self._varying:
+                    self._error.ignored["lines whose number varies from run to run"] += 1
+                elif self._rules.is_log and self._is_notice(side, line, *known):
+                    self._error.ignored["lines that only one cell logs"] += 1
+                else:
+                    self._add_unsized((None, line) if side else (line, None))
+        if self._rules.compares_words:
+            for before, (a, b) in itertools.pairwise(self._pairing.lines):
+                if b < before[1] and not self._varying:
+                    self._add_unsized((a, min(a, len(self._theirs.lines) - 1)))
+                    self._error.is_close = True
+                    break
+
+    def _is_notice(self, side: int, line: int, wordings: set[str], lines: set[str]) -> bool:
+        """One more step of a series is a result, and so is a figure that the cell fails to log."""
+        text, noise = self._texts[side], self._noises[side]
+        if text.wordings[line] in wordings:
+            return text.lines[line] in lines
+        for slot in text.slots_of(line) if side == 1 else ():
+            if not (text.is_code[slot] or noise.left_out[slot] or is_whole(text.slots[slot])):
+                return False
+        return True
+
+    def _compare_wordings(self) -> None:
+        for rewording in self._pairing.rewordings:
+            a, b = rewording.lines
+            same_count = len(self._ours.slots_of(a)) == len(self._theirs.slots_of(b))
+            if a in self._unrelated or (same_count and not self._rules.compares_words):
+                continue
+            if self._is_noise(rewording, 0) or self._is_noise(rewording, 1):
+                self._error.ignored["words that vary from run to run"] += 1
+            elif self._rules.compares_words or self._has_numbers(rewording):
+                self._add_unsized(rewording.lines)
+
+    def _is_noise(self, rewording: Rewording, side: int) -> bool:
+        """Whether this side has only noise there. A timing may also grow, from `3s` to `1m 3s`."""
+        line, span = rewording.lines[side], rewording.tokens[side]
+        tokens, noisy = self._texts[side].tokens(line), self._noises[side].noisy_tokens(line)
+        if telling := [n for n in span if _is_telling(tokens[n])]:
+            return noisy.issuperset(telling)
+        others = self._texts[1 - side].tokens(rewording.lines[1 - side])
+        added = sum(_is_telling(others[n]) for n in rewording.tokens[1 - side])
+        return added <= 4 and not noisy.isdisjoint(range(span.start - 2, span.stop + 2))
+
+    def _has_numbers(self, rewording: Rewording) -> bool:
+        for text, line, span in zip(self._texts, rewording.lines, rewording.tokens, strict=True):
+            tokens = text.tokens(line)
+            first = text.starts[line] + tokens[: span.start].count(SLOT)
+            if not text.is_code[first : first + tokens[span.start : span.stop].count(SLOT)].all():
+                return True
+        return False
+
+    def _compare_values(self) -> None:
+        ours, theirs = self._pairing.slots
+        unequal = self._ours.slots[ours] != self._theirs.slots[theirs]
+        for line in self._unrelated:
+            first, end = np.searchsorted(ours, self._ours.starts[line : line + 2])
+            unequal[first:end] = False
+        ours, theirs = ours[unequal], theirs[unequal]
+        left_out = self._noises[0].left_out[ours] | self._noises[1].left_out[theirs]
+        self._note_ignored(ours[left_out])
+        is_code = self._ours.is_code[ours] | self._theirs.is_code[theirs]
+        for a, b in zip(ours[is_code & ~left_out], theirs[is_code & ~left_out], strict=True):
+            self._compare_codes(int(a), int(b))
+        self._compare_numbers(ours[~is_code & ~left_out], theirs[~is_code & ~left_out])
+
+    def _note_ignored(self, slots: Numbers) -> None:
+        if not len(slots):
+            return
+        _, firsts, counts = np.unique(
+            self._ours.series[slots], return_index=True, return_counts=True
+        )
+        for slot, count in zip(slots[firsts][:_MOST_NAMES], counts.tolist(), strict=False):
+            name = self._ours.name_of(int(slot))
+            kind = "times and ids" if self._ours.is_code[slot] else "timings"
+            self._error.ignored[kind if name.startswith("line ") else f"{kind} after '{name}'"] += (
+                count
+            )
+
+    def _compare_codes(self, a: int, b: int) -> None:
+        mine, other = self._ours.slots[a], self._theirs.slots[b]
+        if is_marked(mine) and is_marked(other):
+            self._error.ignored["the cell's own versions, paths and process ids"] += 1
+        elif unmarked(mine) != unmarked(other):
+            both_are_codes = self._ours.is_code[a] and self._theirs.is_code[b]
+            if self._rules.compares_words or not both_are_codes:
+                self._add_unsized((self._ours.line_of(a), self._theirs.line_of(b)), a)
+
+    def _compare_numbers(self, ours: Numbers, theirs: Numbers) -> None:
+        error, rules = self._error, self._rules
+        written = self._ours.slots[ours], self._theirs.slots[theirs]
+        a, b = self._ours.values[ours], self._theirs.values[theirs]
+        gaps, relative, is_exact = _errors(a, b, written)
+        if not gaps.any():
+            return
+        error.differs = True
+        allowed = PRINTED.tolerance if rules.tolerance is None else rules.tolerance
+        is_exact &= not rules.tolerates_whole_numbers
+        if allowed:
+            relative[_is_around_zero(a, b, written)] = 0
+            suspects = np.flatnonzero((relative > allowed) & ~is_exact)
+            relative[suspects[_is_rounding(gaps, a, written, suspects)]] = 0
+            suspects = np.flatnonzero((relative > allowed) & ~is_exact)
+            relative[suspects[self._is_cancellation(theirs[suspects], gaps[suspects])]] = 0
+        past = (relative > allowed) | is_exact if allowed else gaps > 0
+
+        wobble = np.maximum(self._noises[0].wobble[ours], self._noises[1].wobble[theirs])
+        excused = past & (gaps <= WOBBLE_FACTOR * wobble)
+        if excused.any():
+            error.wobble = float((relative * wobble / np.where(gaps, gaps, 1))[excused].max())
+        error.rel_l2 = max(error.rel_l2, float(relative.max()))
+        error.max_abs = max(error.max_abs, float(gaps.max()))
+        past &= ~excused
+        self._note_past(ours[past], theirs[past], relative[past], gaps[past])
+
+    def _is_cancellation(self, slots: Numbers, gaps: Numbers) -> Numbers:
+        """A small element of a computed array carries the rounding error of its usual ones."""
+        text, found = self._theirs, np.zeros(len(slots), bool)
+        # However large the others are, they excuse no more than this.
+        small = gaps <= np.maximum(1e-3 * np.abs(text.values[slots]), 5e-5)
+        usual: dict[int, float] = {}
+        for position in np.flatnonzero(small) if "[" in "".join(set(text.wordings)) else ():
+            line = text.line_of(slots[position])
+            if line not in usual:
+                row = text.slots_of(line) if "[" in text.wordings[line] else range(0)
+                sizes = sorted(abs(text.values[n]) for n in row if "." in text.slots[n])
+                usual[line] = sizes[(len(sizes) - 1) // 2] if sizes else 0
+            found[position] = gaps[position] <= PRINTED.tolerance * usual[line]
+        return found
+
+    def _note_past(self, ours: Numbers, theirs: Numbers, errors: Numbers, gaps: Numbers) -> None:
+        if not len(ours):
+            return
+        error = self._error
+        turned_nan = np.isnan(self._ours.values[ours]) & np.isfinite(self._theirs.values[theirs])
+        for slot in ours[turned_nan][:1]:
+            error.nan_line = self._ours.shown(self._ours.line_of(slot)).strip()[:_SHOWN]
+        # The same numbers in another order may come from workers that race.
+        error.is_close |= len(ours) > 1 and sorted(self._ours.slots[ours[:999]]) == sorted(
+            self._theirs.slots[theirs[:999]]
+        )
+        is_named = len(ours) <= _MOST_NAMED and np.diff(self._ours.starts).max() <= 100
+        for position, (a, b) in enumerate(zip(ours[:_MOST_NAMED], theirs, strict=False)):
+            self._found.append(_Difference((self._ours.line_of(a), self._theirs.line_of(b)), a))
+            error.is_close |= bool(
+                gaps[position] <= 3.5 * _unit(self._ours.slots[a], self._theirs.slots[b])
+            )
+            if is_named:
+                size = float(errors[position])
+                self._note_extent(
+                    self._ours.name_of(a), size if size < math.inf else self._ours.slots[a]
+                )
+        if not is_named:
+            self._note_extent(EVERYTHING, float(errors.max()))
+
+    def _add_unsized(self, lines: tuple[int | None, int | None], slot: int | None = None) -> None:
+        error = self._error
+        error.differs, error.rel_l2, error.max_abs = True, math.inf, math.inf
+        self._found.append(_Difference(lines, slot))
+        if lines[0] is None:
+            assert lines[1] is not None
+            self._note_extent(f"line {self._theirs.numbers[lines[1]]} of the reference", "missing")
+        elif len(error.past) <= _MOST_NAMES:
+            self._note_extent(f"line {self._ours.numbers[lines[0]]}", self._without_noise(lines))
+
+    def _without_noise(self, lines: tuple[int | None, int | None]) -> str:
+        """Spell our line so that the next run will spell it alike."""
+        assert lines[0] is not None
+        slots = self._ours.slots_of(lines[0])
+        noisy = self._noises[0].left_out.copy()
+        ours, theirs = self._pairing.slots
+        first, end = np.searchsorted(ours, [slots.start, slots.stop])
+        noisy[ours[first:end]] |= self._noises[1].left_out[theirs[first:end]]
+        values = (" # " if noisy[n] else f" {self._ours.slots[n]} " for n in slots)
+        spelled = re.sub(SLOT, lambda _: next(values), self._ours.wordings[lines[0]])
+        return f"text: {' '.join(spelled.split())[:_SHOWN]}"
+
+    def _note_extent(self, name: str, extent: Extent) -> None:
+        past = self._error.past
+        if name not in past and len(past) >= _MOST_NAMES:
+            name, extent = EVERYTHING, extent if isinstance(extent, float) else math.inf
+        past[name] = worse(past.get(name), extent)
+
+    def _shown(self, lines: tuple[int | None, int | None], slot: int | None) -> LineDifference:
+        a, b = lines
+        number = self._ours.numbers[a] if a is not None else self._theirs.numbers[b or 0]
+        mine = None if a is None else self._ours.shown(a)
+        other = None if b is None else self._theirs.shown(b)
+        return _excerpt(number, mine, other, None if slot is None else self._ours.column_of(slot))
+
+
+def worse(first: Extent | None, second: Extent) -> Extent:
+    """Of two differences under one name, return the one that says more is wrong."""
+    if isinstance(first, float) and isinstance(second, float):
+        return max(first, second)
+    return first if isinstance(first, str) else second
+
+
+def _is_telling(token: str) -> bool:
+    return token == SLOT or token[0].isalnum()
+
+
+def _errors(a: Numbers, b: Numbers, written: Sequence[Numbers]) -> tuple[Numbers, Numbers, Numbers]:
+    """Return the absolute and the relative errors, and where two whole numbers differ."""
+    with np.errstate(all="ignore"):
+        is_same = (a == b) | (np.isnan(a) & np.isnan(b))
+        gaps = np.where(is_same, 0, np.nan_to_num(np.abs(a - b), nan=math.inf, posinf=math.inf))
+        is_exact = np.zeros(len(a), bool)
+        for n in np.flatnonzero((a == np.floor(a)) & (b == np.floor(b))):
+            mine, other = written[0][n], written[1][n]
+            # A float cannot tell long ids apart, so their digits are compared.
+            if is_whole(mine) and is_whole(other) and (gaps[n] or abs(a[n]) > 2**53):
+                is_exact[n], gaps[n] = True, max(gaps[n], 1)
+        relative = gaps / np.where(b == 0, 1, np.abs(b))
+    return gaps, np.nan_to_num(relative, nan=math.inf, posinf=math.inf), is_exact
+
+
+def _is_around_zero(a: Numbers, b: Numbers, written: Sequence[Numbers]) -> Numbers:
+    """Mark what rounding leaves of a zero. Smaller numbers, and settings like 1e-8, are meant."""
+    low, high = np.sort(np.abs([a, b]), axis=0)
+    found: Numbers = (high < PRINTED.noise_below) & ((low == 0) | (low >= PRINTED.noise_above))
+    for n in np.flatnonzero(found):
+        found[n] = not (_digits(written[0][n]) == _digits(written[1][n]) == 1)
+    return found
+
+
+def _is_rounding(gaps: Numbers, a: Numbers, written: Sequence[Numbers], among: Numbers) -> Numbers:
+    """Whether one value could have been printed as both. 0.5 and 0.6 say too little for that."""
+    found = np.zeros(len(among), bool)
+    is_near = (gaps[among] <= 0.011 * np.abs(a[among])) | (gaps[among] <= 1.1e-4)
+    for position in np.flatnonzero(is_near & np.isfinite(gaps[among])).tolist():
+        n = among[position]
+        mine, other = written[0][n], written[1][n]
+        units = last_digit(mine), last_digit(other)
+        if 2 * gaps[n] <= sum(units) * (1 + 1e-6) and not (is_whole(mine) or is_whole(other)):
+            is_setting = _digits(mine) == _digits(other) == 1 and "e" in mine.lower()
+            is_precise = abs(a[n]) >= 99.5 * max(units) or max(units) < 1.1e-4
+            found[position] = is_precise and not is_setting
+    return found
+
+
+def _digits(number: str) -> int:
+    """Count the digits between the first and the last that are not zero."""
+    return len(re.sub(r"\D", "", number.lower().partition("e")[0]).strip("0"))
+
+
+def _unit(mine: str, other: str) -> float:
+    return max(last_digit(mine), last_digit(other))
+
+
+def _excerpt(
+    number: int, ours: str | None, theirs: str | None, at: int | None = None
+) -> LineDifference:
+    """Of a long line, show the part around the difference."""
+    if at is None:
+        pairs = enumerate(zip(ours or "", theirs or "", strict=False))
+        at = next((n for n, (a, b) in pairs if a != b), 0)
+    is_long = max(len(ours or ""), len(theirs or "")) > _SHOWN
+    start = max(at - _SHOWN // 2, 0) if is_long else 0
+    lead = "..." if start else ""
+    cell, reference = (text and lead + text[start : start + _SHOWN] for text in (ours, theirs))
+    return LineDifference(line=number, reference=reference, cell=cell)

@@ -1,0 +1,211 @@
+"""Splitting printed text into the wording of each line, and the values that stand in it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from repromatrix.store.series import Numbers
+from repromatrix.table.printed.screen import NumberedLine, last_state
+
+SLOT = "\0"  # stands for a value in a wording
+# A value is a number, or a code: something with digits that has no size, such as a date or an id.
+_VALUE = re.compile(
+    r"""(?=[-+.\w<])(?:
+        (?<![\w.]) (-?\d+\.\d+) (?![\w.])  # the usual number comes first, for speed
+      | ( <(?:version|pid)\ [^\s>]+> | <environment>[^\s'",;|()]*
+        | (?<!\w)(?:
+            \d{4}[-/]\d\d[-/]\d\d(?:[T_]\d\d[-:]\d\d(?:[-:]\d\d(?:[.,]\d+)?)?)? | \d\d?/\d\d?/\d{4}
+          | \d+:\d\d:\d\d(?:[.,]\d+)? | \d\d?:\d\d(?!\.?\d)
+          | 20\d\d[01]\d[0-3]\d(?:[-_T]?\d{6})?(?![\w.])
+          | [0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12} | cuda:\d+ | \w+\.py:\d+
+          | (?!\d+(?:e[-+]?\d{1,3})?\b)(?=[a-f]*\d)[0-9a-f]{7,}\b
+          | (?<!\.)\d+(?:\.\d+){2,}\w* | \d+(?![eE]\d{1,3}\b)[^\W\d]+\d\w*
+          | (?<!\.)[^\W\d]+\d\w*(?:\.\d+)* ))
+      | ( (?:(?<![^\W\d])[-+]|(?<![\w.]))
+          (?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?|(?i:nan|inf|infinity)\b) ))""",
+    re.VERBOSE | re.ASCII,
+)
+_ONLY_NUMBERS = re.compile(r"[-+\d.e\n]*")
+# How NumPy and torch write a value depends on their release and on the device.
+_NOTATION = re.compile(
+    r""",\s+(?:device='cuda:\d+'|grad_fn=<\w+>)
+      | \bnp\.(?:(?:float|u?int)\d+|str_)\(([^()]*)\) | \bnp\.(True|False)_""",
+    re.VERBOSE,
+)
+_TIMES_SIGN = re.compile(r"x(?<=\dx)(?<!\b0x)(?=\d)")  # as in 3x224x224
+# Padding and rules depend on how wide the numbers are. Other spaces are part of the text.
+_PADDING = re.compile(r" ?([-─=])\1{3,} ?| ?([\0\[\]()|=:]) ?")
+_CONTINUES_A_ROW = re.compile(r" +(?:[-+.\d]|nan|inf|dtype=|device=|grad_fn=)")
+_TOKEN = re.compile(r"\w+|.")
+_MARK = re.compile(r"<(?:version|pid) ([^\s>]+)>")
+_LABEL = re.compile(r"(?<![\w.])[^\W\d][\w@/-]*(?: [^\W\d][\w@/-]*){0,2}")
+
+
+@dataclass(frozen=True)
+class Text:
+    """Holds the lines that are compared. A line's values are the slots `starts[n]:starts[n+1]`."""
+
+    numbers: Sequence[int]  # of the lines, in what was printed
+    lines: Sequence[str]
+    wordings: Sequence[str]
+    slots: Numbers  # each value as it was written
+    values: Numbers  # and as a float, which is NaN for a code
+    is_code: Numbers
+    starts: Numbers
+
+    def line_of(self, slot: int) -> int:
+        return int(np.searchsorted(self.starts, slot, side="right")) - 1
+
+    def slots_of(self, line: int) -> range:
+        return range(self.starts[line], self.starts[line + 1])
+
+    def has_number(self, line: int) -> bool:
+        return not self.is_code[self.starts[line] : self.starts[line + 1]].all()
+
+    def tokens(self, line: int) -> list[str]:
+        return _TOKEN.findall(self.wordings[line])
+
+    def shown(self, line: int) -> str:
+        return unmarked(self.lines[line])
+
+    def column_of(self, slot: int) -> int:
+        line = self.line_of(slot)
+        for index, value in enumerate(_VALUE.finditer(self.lines[line]), start=self.starts[line]):
+            if index == slot:
+                return value.start()
+        return 0
+
+    def name_of(self, slot: int) -> str:
+        """Name a value by the words before it, such as `val loss`, or else by its line."""
+        line = self.line_of(slot)
+        labels = _LABEL.findall(self.lines[line][: self.column_of(slot)][-200:])
+        return labels[-1] if labels else f"line {self.numbers[line]}"
+
+    def step_of(self, line: int) -> str | None:
+        """Return the line's first number if it is a whole one, as a step or an epoch is."""
+        for slot in self.slots_of(line):
+            if not self.is_code[slot]:
+                return self.slots[slot] if is_whole(self.slots[slot]) else None
+        return None
+
+    @cached_property
+    def series(self) -> Numbers:
+        """Number the slots so that those in the same place of the same wording share a number."""
+        first: dict[str, int] = {}
+        firsts = [first.setdefault(w, s) for w, s in zip(self.wordings, self.starts, strict=False)]
+        offsets = np.array(firsts, int) - self.starts[:-1]
+        series: Numbers = np.arange(len(self.slots)) + np.repeat(offsets, np.diff(self.starts))
+        return series
+
+    def keeping(self, kept: Sequence[int]) -> "Text":
+        """Return these lines alone, in this order."""
+        if list(kept) == list(range(len(self.lines))):
+            return self
+        slots = slots_in(self.starts, np.array(kept, int))
+        counts = np.diff(self.starts)[np.array(kept, int)]
+        return Text(
+            [self.numbers[n] for n in kept],
+            [self.lines[n] for n in kept],
+            [self.wordings[n] for n in kept],
+            self.slots[slots],
+            self.values[slots],
+            self.is_code[slots],
+            np.concatenate([[0], np.cumsum(counts)]),
+        )
+
+
+def slots_in(starts: Numbers, lines: Numbers) -> Numbers:
+    """List the slots of these lines, one line after the other."""
+    counts = np.diff(starts)[lines]
+    before = np.cumsum(counts) - counts
+    slots: Numbers = np.arange(counts.sum()) + np.repeat(starts[lines] - before, counts)
+    return slots
+
+
+def unmarked(text: str) -> str:
+    return _MARK.sub(r"\1", text)
+
+
+def is_marked(slot: str) -> bool:
+    """Whether the worker knew it for the cell's own version, process id or file."""
+    return slot.startswith("<")
+
+
+def is_whole(number: str) -> bool:
+    return number.lstrip("+-").isdigit()
+
+
+def last_digit(number: str) -> float:
+    """Return what one unit in the last printed digit is worth."""
+    digits, _, exponent = number.lower().partition("e")
+    return float(f"1e{int(exponent or 0) - len(digits.partition('.')[2])}")
+
+
+def read_text(printed: str) -> Text:
+    if _ONLY_NUMBERS.fullmatch(printed) and (column := _read_column(printed)):
+        return column
+    shown = [line for line in last_state(printed) if line[1].strip()]
+    if "[" in printed:
+        shown = _unwrapped(shown)
+    whole = "\n".join(line for _, line in shown)
+    if "np." in whole or "tensor(" in whole:
+        whole = _NOTATION.sub(r"\1\2", whole)
+    whole = _TIMES_SIGN.sub(" x ", whole)
+    parts = _VALUE.split(whole)
+    written, numbers, is_code = [], [], []
+    for usual, code, other in zip(parts[1::4], parts[2::4], parts[3::4], strict=True):
+        written.append(usual or code or other)
+        numbers.append(usual or other or "nan")
+        is_code.append(code is not None)
+    spaced = SLOT.join(parts[::4]).split("\n") if shown else []
+    plain = {wording: _PADDING.sub(r"\1\2", " ".join(wording.split())) for wording in set(spaced)}
+    return Text(
+        [number for number, _ in shown],
+        whole.split("\n") if shown else [],
+        [plain[wording] for wording in spaced],
+        np.array(written, object),
+        np.array(numbers, float),
+        np.array(is_code, bool),
+        np.cumsum([0, *(wording.count(SLOT) for wording in spaced)]),
+    )
+
+
+def _read_column(printed: str) -> Text | None:
+    """Read a table's column of plain numbers, which may be very long, in one go."""
+    lines = printed.split()
+    first = 1 + printed.startswith("\n")
+    if printed.strip("\n").count("\n") != len(lines) - 1 or printed.startswith("\n\n"):
+        return None
+    try:
+        values = np.array(lines, float)
+    except ValueError:
+        return None
+    size = len(lines)
+    slots, is_code = np.array(lines, object), np.zeros(size, bool)
+    return Text(
+        range(first, first + size),
+        lines,
+        [SLOT] * size,
+        slots,
+        values,
+        is_code,
+        np.arange(size + 1),
+    )
+
+
+def _unwrapped(lines: list[NumberedLine]) -> list[NumberedLine]:
+    """Join a row that NumPy or torch wrapped, since where it breaks depends on its digits."""
+    rows: list[tuple[int, list[str]]] = []
+    is_open = False
+    for number, line in lines:
+        if is_open and _CONTINUES_A_ROW.match(line):
+            rows[-1][1].append(line.strip())
+        else:
+            rows.append((number, [line]))
+            is_open = False
+        if "[" in line or "]" in line:
+            is_open = line.rfind("[") > line.rfind("]") or line.endswith("],")
+    return [(number, " ".join(pieces)) for number, pieces in rows]
