@@ -1,70 +1,177 @@
 """Comparing what two cells printed."""
 
+import io
+import random
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from repromatrix.table.text import compare_printed
+from repromatrix.store.records import Controls, Records, read_records
+from repromatrix.store.series import append_text
+from repromatrix.table.controls import FAST
+from repromatrix.table.divergence import compare
+
+
+def records_of(text, name, dtype):
+    written = io.BytesIO()
+    append_text(written, name, name, dtype, text)
+    with tempfile.NamedTemporaryFile() as file:  # its mapping outlives its name
+        Path(file.name).write_bytes(written.getvalue())
+        return read_records(Path(file.name))
+
+
+def judge(ours, theirs, tolerance=None, fast=None, plain=(), name="stdout", dtype="printed"):
+    """`fast` and `plain` are what control runs of the reference printed."""
+    first = records_of(theirs, name, dtype)
+    controls = Controls(
+        first,
+        ((FAST, records_of(fast, name, dtype)),) if fast else (),
+        tuple(records_of(text, name, dtype) for text in plain),
+    )
+    return compare(records_of(ours, name, dtype), Records(first.series, True, controls), tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["printed", "numbers"])
+@pytest.mark.parametrize(
+    ("ours", "theirs", "fast"),
+    [
+        (
+            "2026-01-02 10:11:12,345 INFO",
+            "2026-01-03 09:00:01,002 INFO",
+            "2014-07-24 01:36:42,911 INFO",
+        ),
+        ("Mon Jan  5 10:11:12 2026", "Tue Jan  6 01:02:03 2026", "Sun Jul 27 17:38:44 2014"),
+        ("I0105 10:11:12.5 go", "I0106 10:11:13.7 go", "I0727 02:48:01.1 go"),
+        ("12/30/26 9:59 PM", "12/31/26 1:02 AM", "07/21/15 5:39 PM"),
+        ("at 1798274810.123456", "at 1798274999.7654", "at 1437010012.25"),
+        ("run_20261230_101112", "run_20261231_091112", "run_20150721_014753"),
+        ("done in 1m 3s", "done in 1.2s", "done in 35m 32s"),
+        ("done in 1.2s", "done in 1m 3s", "done in 31h 5m 51s"),
+        ("in 12.50 seconds", "in 980 ms", "in 1741.46 seconds"),
+        ("took 0.4", "took 0.0", "took 21.7"),
+        ("took 0:00:01.25", "took 0:00:03.5", "took 1:43:39.5"),
+        ("1,234.5 samples/s", "998.1 samples/s", "0.6 samples/s"),
+        ("998 samples/s", "1,234 samples/s", "1 samples/s"),
+        ("Time 0.512 ( 0.498)", "Time 0.612 ( 0.555)", "Time 1087.524 (986.235)"),
+        ("{'t': array([0.1, 0.2])}", "{'t': array([0.3, 0.4])}", "{'t': array([533.1, 710.8])}"),
+        ("<cell>/tmp/tmpab12/x.pt", "<cell>/tmp/tmpzzzz/x.pt", "<cell>/tmp/tmp_9k/x.pt"),
+        ("<Net at 0x7f3a2c1b0d90>", "<Net at 0x55d0c0ffee00>", "<Net at 0x55d0c0aa1e00>"),
+        (
+            "1/2 [=>..] - ETA: 3s\r2/2 [====] - 1s 9ms/step",
+            "2/2 [====] - 2s 20ms/step",
+            "1/2 [=>..] - ETA: 30:00\r2/2 [====] - 3554s 36s/step",
+        ),
+    ],
+)
+def test_what_moves_with_the_clock_is_left_out_and_its_neighbours_are_not(
+    ours, theirs, fast, dtype
+):
+    for line in ("{} loss X", "0.5 X {}", "{} X"):
+        texts = [line.format(text) for text in (ours, theirs, fast)]
+        if "\r" in ours and not line.startswith("{}"):
+            continue
+        same = [text.replace("X", "0.52") for text in texts]
+        assert judge(same[0], same[1], fast=same[2], dtype=dtype).verdict == "identical"
+        changed = texts[0].replace("X", "0.74")
+        assert judge(changed, same[1], fast=same[2], dtype=dtype).verdict == "diverged"
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "kind"),
+    ("ours", "theirs"),
     [
         (
-            "2026-01-02 10:11:12,345 INFO loss 0.5",
-            "2026-01-03 09:00:01,002 INFO loss 0.5",
-            "timestamps",
-        ),
-        ("Mon Jan  5 10:11:12 2026: go", "Tue Jan  6 01:02:03 2026: go", "timestamps"),
-        ("[10:11:12] go", "[23:59:01] go", "timestamps"),
-        ("at 1798274810.123456", "at 1798274999.7654", "timestamps"),
-        ("done in 1.2s", "done in 1m 3s", "durations"),
-        ("trained in 12.50 seconds", "trained in 980 ms", "durations"),
-        ("Elapsed time: 3.14", "Elapsed time: 2.71", "durations"),
-        ("{'train_runtime': 3.1, 'loss': 2}", "{'train_runtime': 9.9, 'loss': 2}", "durations"),
-        ("fit took 0.31", "fit took 0.5", "durations"),
-        ("1,234.5 samples/s", "998 samples/s", "rates"),
-        ("3.2it/s", "1.5s/it", "rates"),
-        ("tokens/sec: 1200", "tokens/sec: 900", "rates"),
-        ("'samples_per_second': 12.5", "'samples_per_second': 8.0", "rates"),
-        (
-            " 40%|####  | 2/5 [00:01<00:02]\n100%|######| 5/5\nok",
-            "100%|######| 5/5\nok",
-            "progress bars",
+            " 40%|##  | 2/5 [00:01<00:02]\r100%|####| 5/5 [00:02<00:00]\nok",
+            "100%|####| 5/5 [00:09<00:00]\nok",
         ),
         (
-            "1/2 [=>..] - ETA: 3s\r2/2 [====] - 1s 9ms/step - loss: 0.31",
-            "2/2 [====] - 2s 20ms/step - loss: 0.31",
-            "progress bars",
+            "100%|###| 5/5 [00:01<00:00, 5it/s, loss=0.3]",
+            "100%|###| 5/5 [01:02<00:00, 2.1s/it, loss=0.3]",
         ),
-        ("saved /tmp/tmpab12/x.pt", "saved <cell>/tmp/tmpzz/x.pt", "temporary and cell paths"),
-        ("worker (pid=123)", "worker (pid=98765)", "process ids"),
-        ("<Net object at 0x7f3a2c1b0d90>", "<Net object at 0x55d0c0ffee00>", "object addresses"),
-        ("[np.float64(0.25)]", "[0.25]", "how a value is written"),
-        ("tensor([1.], device='cuda:0')", "tensor([1.])", "how a value is written"),
-        ("tensor([1.],\n    device='cuda:0')\nok", "tensor([1.])\nok", "how a value is written"),
-        ("[np.str_('a'), np.True_]", "['a', True]", "how a value is written"),
-        ("Trained in 1.5 seconds: 3 epochs", "Trained in 2.5 seconds: 3 epochs", "durations"),
-        ("took 1 min 3 s", "took 2 min 9 s", "durations"),
-        ("loss 0.5 secs: 1.2", "loss 0.5 secs: 1.9", "durations"),
-        ("ETA: 0:12 loss 1", "ETA: 0:31 loss 1", "durations"),
-        ("Time  0.512 ( 0.498) Loss 2", "Time  0.612 ( 0.555) Loss 2", "durations"),
-        ("{'fit_time': array([0.1, 0.2])}", "{'fit_time': array([0.3, 0.4])}", "durations"),
-        ("lr 0.5 ms/batch 12.1 loss 2", "lr 0.5 ms/batch 99.3 loss 2", "rates"),
-        ("loss=2.5 tokens/sec=1200", "loss=2.5 tokens/sec=900", "rates"),
+        ("\r 2it [00:01, 2it/s]step 3 done\n", "\r 1it [00:00, ?it/s]step 3 done\n"),
         (
-            "100%|###| 5/5 [00:01, 5it/s, loss=0.3]",
-            "100%|###| 5/5 [00:02, 2it/s, loss=0.3]",
-            "progress bars",
+            "\ra: 0it [00:00]\n\rb: 1it [00:00]\x1b[A\n\r   \x1b[A\ra: 1it [00:00]\n",
+            "\ra: 0it [00:00]\n\rb: 1it [00:00]\x1b[A\n\rb: 7it [00:01]\x1b[A\n\r   \x1b[A\ra: 1it [00:02]\n",
         ),
-        ("100%|###| 5/5 [a=1]\x1b[A\nok", "ok", "progress bars"),
-        ("step 1\rstep 9", "step 2\rstep 9", "text that was printed over"),
-        ("torch <version 2.5.1>", "torch <version 2.6.0+cpu>", "package versions"),
-        ("needs <version 2.5.1>", "needs 2.5.1", "package versions"),
+        ("[np.float64(0.25)]", "[0.25]"),
+        ("tensor([1.], device='cuda:0')", "tensor([1.])"),
+        ("tensor([1.],\n    device='cuda:0')\nok", "tensor([1.])\nok"),
+        ("[np.str_('a'), np.True_]", "['a', True]"),
+        ("step 1\rstep 9", "step 2\rstep 9"),
+        ("torch <version 2.5.1>", "torch <version 2.6.0+cpu>"),
+        ("needs <version 2.5.1>", "needs 2.5.1"),
+        ("<environment>/lib/python3.9/x.py", "<environment>/lib/python3.12/x.py"),
+        ("step <pid 4711> of <pid 4712>", "step 4711 of <pid 99999>"),
     ],
 )
-def test_noise_raises_no_alarm_and_is_named(ours, theirs, kind):
-    error = compare_printed(ours, theirs, None)
-    assert (error.differs, error.lines, kind in error.ignored) == (False, [], True)
+def test_how_something_is_drawn_or_spelled_needs_no_control_run(ours, theirs):
+    assert judge(ours, theirs).verdict == "identical"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "name", "differs"),
+    [
+        ("on cuda:0, acc 0.9", "on cpu, accuracy 0.9", "stdout", False),
+        ("hello\nacc 0.9", "acc 0.9\nbye", "stdout", False),
+        ("lib 1.2.3 at /a/b7/c.py:12: 0.9", "lib 1.3.0 at /a/b8/c.py:40: 0.9", "stdout", False),
+        ("WARNING: gone in 5.0\nacc 0.9", "acc 0.9", "stdout", False),
+        ("acc 0.9\nloss 0.1", "loss 0.1\nacc 0.9", "stdout", False),
+        ("acc None", "acc 0.9", "stdout", True),
+        ("found 3 outliers\nacc 0.9", "acc 0.9", "stdout", True),
+        ("labels [0 1 2]", "labels [0 1]", "stdout", True),
+        ("shape 3x224x224", "shape 3x224x112", "stdout", True),
+        ("32.1dB", "32.9dB", "stdout", True),
+        ("(1+2j)", "(1-2j)", "stdout", True),
+        ("loss 0.31\rdone", "loss 0.52\rdone", "stdout", True),
+        ("loaded in 0.5 s\nacc 0.9", "acc 0.9", "stderr", False),
+        ("using 4 threads\nacc 0.9", "found 2 cards\nacc 0.9", "stderr", False),
+        ("acc 0.9", "acc 0.9\nval loss 0.3", "stderr", True),
+        ("step 1 at 0.9\nstep 2 at 0.9", "step 1 at 0.9", "stderr", True),
+        ("WARNING:root:loss 0.5", "WARNING:root:loss 0.7", "stderr", True),
+    ],
+)
+def test_with_no_key_only_numbers_count(ours, theirs, name, differs):
+    assert judge(ours, theirs, name=name, dtype="numbers").differs is differs
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_wobble_excuses_its_own_size_and_no_more(seed):
+    draw = random.Random(seed).gauss
+
+    def run(shift=0.0):
+        return "\n".join(f"step {n} loss {draw(1 + shift, 1e-4) / n} lr 0.1" for n in range(1, 200))
+
+    controls = {"fast": run(), "plain": [run() for _ in range(4)]}
+    assert judge(run(), run(), **controls).verdict == "within"
+    assert judge(run(0.003), run(), **controls).verdict == "diverged"
+    assert judge(run().replace("lr 0.1", "lr 0.10001"), run(), **controls).verdict == "diverged"
+
+
+def test_a_result_that_moves_because_the_fast_run_stopped_early_is_still_compared():
+    assert judge("loss 0.31", "loss 0.25", fast="loss 0.93", plain=["loss 0.25"]).differs
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_two_texts_can_be_compared_and_a_text_equals_itself(seed):
+    pieces = "0 1.5 -2e-3 1e999 nan 10:11:12 x7 [ ] , : ms loss \u00e9 \u0663 <pid|12> 9%|#||1/2|[00:01]".split()
+    pieces = [piece.replace("|", " ", 1) for piece in pieces] + [
+        " ",
+        " ",
+        "\n",
+        "\n",
+        "\r",
+        "\0",
+        "\x1b[A",
+    ]
+    chance = random.Random(seed)
+    for _ in range(15):
+        a, b, fast, plain = (
+            "".join(chance.choices(pieces, k=chance.randrange(25))) for _ in range(4)
+        )
+        dtype = chance.choice(["printed", "numbers"])
+        judge(a, b, fast=fast, plain=[plain], name="stderr", dtype=dtype)
+        assert not judge(a + "\n", a, fast=fast, dtype=dtype).differs
 
 
 @pytest.mark.parametrize(
@@ -83,6 +190,12 @@ def test_noise_raises_no_alarm_and_is_named(ours, theirs, kind):
         ("loss 0.25", "loss -0.25", None, True),
         ("loss nan", "loss 0.25", 1e9, True),
         ("correct 1000001", "correct 1000002", None, True),
+        ("correct 1000001", "correct 1000002", 1e-4, True),
+        ("correct 1000001", "correct 1000002", {"stdout": 1e-4}, False),
+        ("id 90071992547409921", "id 90071992547409922", None, True),
+        ("2530917012.25\n0.45", "2530917012.25\n0.91", None, True),
+        ("[2530917012.25 1530917012.25 0.45]", "[2530917012.25 1530917012.25 0.46]", None, True),
+        ("loss 0.012", "loss 0.013", None, True),
         ("lr 1e-08", "lr 1e-07", None, True),
         ("residual 1.23e-16", "residual 4.56e-16", None, False),
         ("p 1.2e-50", "p 4.5e-60", None, True),
@@ -99,7 +212,7 @@ def test_noise_raises_no_alarm_and_is_named(ours, theirs, kind):
     ],
 )
 def test_numbers_are_numbers_and_words_are_words(ours, theirs, tolerance, past):
-    assert bool(compare_printed(ours, theirs, tolerance).lines) is past
+    assert bool(judge(ours, theirs, tolerance).lines) is past
 
 
 @pytest.mark.parametrize(
@@ -129,7 +242,7 @@ def test_numbers_are_numbers_and_words_are_words(ours, theirs, tolerance, past):
     ],
 )
 def test_a_result_beside_what_looks_like_noise_or_beside_a_count_is_compared(text):
-    assert compare_printed(text.replace("X", "0.52"), text.replace("X", "0.74"), None).lines
+    assert judge(text.replace("X", "0.52"), text.replace("X", "0.74"), None).lines
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -137,16 +250,14 @@ def test_a_printed_array_may_wrap_elsewhere_and_have_noise_but_no_wrong_element(
     a, b = np.random.RandomState(seed).normal(size=(2, 30, 30)).astype("f4")
     theirs, ours = a @ b, a[:, :9] @ b[:9] + a[:, 9:] @ b[9:]
     narrow = np.array2string(ours, max_line_width=50)
-    assert compare_printed(f"logits: {narrow}", f"logits: {theirs}", None).lines == []
+    assert judge(f"logits: {narrow}", f"logits: {theirs}", None).lines == ()
     ours[20, 3] += 0.1
-    assert compare_printed(f"logits: {ours}", f"logits: {theirs}", None).lines
+    assert judge(f"logits: {ours}", f"logits: {theirs}", None).lines
 
 
 def test_the_first_lines_that_differ_are_kept_with_their_numbers():
     lines = [f"step {n} loss {n}.5" for n in range(9)]
-    found = compare_printed(
-        "\n".join(lines[:4] + [f"{s}1" for s in lines[4:]]), "\n".join(lines), None
-    )
+    found = judge("\n".join(lines[:4] + [f"{s}1" for s in lines[4:]]), "\n".join(lines), None)
     assert [(line.line, line.reference, line.cell) for line in found.lines] == [
         (n + 1, f"step {n} loss {n}.5", f"step {n} loss {n}.51") for n in (4, 5, 6)
     ]

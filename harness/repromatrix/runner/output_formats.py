@@ -139,10 +139,10 @@ def _table_columns(text: str) -> dict[str, list[str]]:
     if any(len(row) != len(names) for row in rows if row):
         return {"": [text]}
     # A column keeps its heading's line, so that line numbers are those of the file.
-    return {
-        name or "index": ["", *(" ".join(row[n].split()) or '""' for row in rows[1:] if row)]
-        for n, name in enumerate(names)
-    }
+    columns = {}
+    for name, *values in zip(*filter(None, rows), strict=True):
+        columns[name.strip() or "index"] = ["", *(" ".join(v.split()) or '""' for v in values)]
+    return columns
 
 
 def _is_number(text: str) -> bool:

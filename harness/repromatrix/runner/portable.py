@@ -13,6 +13,7 @@ _VERSION = re.compile(r"(?<![\d.])(\d+\.\d+\.\d+(?:\.?[a-z]+\d+)?)(?:\+[\w.]+)?(
 _SHORT_VERSION = re.compile(
     r"""(?<![\w-])([A-Za-z_][\w-]*)(['"]?[ :=]+['"v]?)(\d+\.\d+)(?!\.?\w)"""
 )
+_MAY_HAVE_A_VERSION = re.compile(r"\.\d+\.\d|[ :=]")
 _PYTHON_BUILD = re.compile(
     r"(?<=\d>) (?:\|[^|\n]*\| )?\([^()\n]*\d\d:\d\d:\d\d\)\s{1,2}\[[^\]\n]*\]"
     r"|sys\.version_info\([^()\n]*\)"
@@ -35,6 +36,8 @@ class Portable:
     def text(self, text: str) -> str:
         for place, mark in self._places.items():
             text = text.replace(place, mark)
+        if not _MAY_HAVE_A_VERSION.search(text):  # as a long column of numbers has not
+            return text
         versions = {version.partition("+")[0] for version in self._versions.values()}
         text = _VERSION.sub(
             lambda found: f"<version {found[0]}>" if found[1] in versions else found[0], text

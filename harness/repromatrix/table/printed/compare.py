@@ -114,7 +114,7 @@ class _Comparison:
                     self._error.ignored["lines that only one cell logs"] += 1
                 else:
                     self._add_unsized((None, line) if side else (line, None))
-        if self._rules.compares_words:
+        if self._rules.compares_words and self._ours.wordings != self._theirs.wordings:
             for before, (a, b) in itertools.pairwise(self._pairing.lines):
                 if b < before[1] and not self._varying:
                     self._add_unsized((a, min(a, len(self._theirs.lines) - 1)))
@@ -209,7 +209,8 @@ class _Comparison:
         if allowed:
             relative[_is_around_zero(a, b, written)] = 0
             suspects = np.flatnonzero((relative > allowed) & ~is_exact)
-            relative[suspects[_is_rounding(gaps, a, written, suspects)]] = 0
+            rounded = _is_rounding(*(side[suspects] for side in (a, b, *written)))
+            relative[suspects[rounded]] = 0
             suspects = np.flatnonzero((relative > allowed) & ~is_exact)
             relative[suspects[self._is_cancellation(theirs[suspects], gaps[suspects])]] = 0
         past = (relative > allowed) | is_exact if allowed else gaps > 0
@@ -334,18 +335,21 @@ def _is_around_zero(a: Numbers, b: Numbers, written: Sequence[Numbers]) -> Numbe
     return found
 
 
-def _is_rounding(gaps: Numbers, a: Numbers, written: Sequence[Numbers], among: Numbers) -> Numbers:
+def _is_rounding(a: Numbers, b: Numbers, ours: Numbers, theirs: Numbers) -> Numbers:
     """Whether one value could have been printed as both. 0.5 and 0.6 say too little for that."""
-    found = np.zeros(len(among), bool)
-    is_near = (gaps[among] <= 0.011 * np.abs(a[among])) | (gaps[among] <= 1.1e-4)
-    for position in np.flatnonzero(is_near & np.isfinite(gaps[among])).tolist():
-        n = among[position]
-        mine, other = written[0][n], written[1][n]
+    found = np.zeros(len(a), bool)
+    with np.errstate(all="ignore"):
+        # Reading digits is slow, so first see whether either value is round enough for its gap.
+        gaps = np.abs(a - b)
+        in_units = np.array([a, b]) / 10 ** np.ceil(np.log10(0.999 * gaps))
+        is_round = (np.abs(in_units - np.round(in_units)) < 1e-3).any(axis=0)
+    for n in np.flatnonzero(is_round).tolist():
+        mine, other = ours[n], theirs[n]
         units = last_digit(mine), last_digit(other)
-        if 2 * gaps[n] <= sum(units) * (1 + 1e-6) and not (is_whole(mine) or is_whole(other)):
-            is_setting = _digits(mine) == _digits(other) == 1 and "e" in mine.lower()
+        if 2 * gaps[n] <= sum(units) * 1.001 and not (is_whole(mine) or is_whole(other)):
+            is_setting = "e" in mine.lower() and _digits(mine) == _digits(other) == 1
             is_precise = abs(a[n]) >= 99.5 * max(units) or max(units) < 1.1e-4
-            found[position] = is_precise and not is_setting
+            found[n] = is_precise and not is_setting
     return found
 
 

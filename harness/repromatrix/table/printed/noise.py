@@ -159,24 +159,22 @@ def _note_dates_and_units(noise: TextNoise, line: int, spans: list[range], moved
     slots = iter(text.slots_of(line))
     slot_at = {n: next(slots) for n, token in enumerate(tokens) if token == SLOT}
 
-    # A stretch is a run of words and values that all moved, whatever punctuation is between.
+    # A stretch is a run of words and values that all moved, with their units and punctuation.
     stretches: list[list[int]] = [[]]
     for position, token in enumerate(tokens):
         if position in reworded or (position in slot_at and moved[slot_at[position]]):
             stretches[-1].append(position)
-        elif token == SLOT or token[0].isalpha():
+        elif token == SLOT or (token[0].isalpha() and not _UNIT.fullmatch(token)):
             stretches.append([])
-    for stretch in stretches:
+    for stretch in filter(None, stretches):
         has_code = any(text.is_code[slot_at[n]] for n in stretch if n in slot_at)
-        is_date = has_code or bool(reworded.intersection(stretch))
+        grew = any(stretch[0] <= position <= stretch[-1] + 2 for position in inserted_at)
+        if not (has_code or grew or reworded.intersection(stretch)):
+            continue
         for position in filter(slot_at.__contains__, stretch):
-            slot = slot_at[position]
-            grew = inserted_at & {position, position + 1, position + 2}
-            has_other_unit = position in reworded or position + 1 in reworded or grew
-            following = tokens[position + 1] if position + 1 < len(tokens) else ""
-            is_duration = has_other_unit and (_UNIT.fullmatch(following) or position in reworded)
-            if is_duration or (is_whole(text.slots[slot]) and (is_date or grew)):
-                noise.left_out[slot] = True
+            has_unit = _UNIT.fullmatch("".join(tokens[position + 1 : position + 2]))
+            if has_unit or position in reworded or is_whole(text.slots[slot_at[position]]):
+                noise.left_out[slot_at[position]] = True
 
 
 def _extend_to_series(noise: TextNoise, fast: Numbers, pairing: Pairing) -> None:

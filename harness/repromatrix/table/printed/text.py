@@ -141,7 +141,7 @@ def is_whole(number: str) -> bool:
 def last_digit(number: str) -> float:
     """Return what one unit in the last printed digit is worth."""
     digits, _, exponent = number.lower().partition("e")
-    return float(f"1e{int(exponent or 0) - len(digits.partition('.')[2])}")
+    return 10.0 ** min(int(exponent or 0) - len(digits.partition(".")[2]), 300)
 
 
 def read_text(printed: str) -> Text:
