@@ -79,7 +79,7 @@ def _stored(store: Store, run: str) -> _Snapshot | None:
 
 
 def _snapshot(table: Table) -> _Snapshot:
-    judging_only = {"expect", "title", "source", "tolerance"}
+    judging_only = {"expect", "title", "source", "tolerance", "ignore"}
     settings = {n: digest(c.model_dump(exclude=judging_only)) for n, c in table.plan.cases.items()}
     setups: dict[tuple[tuple[str, str], ...], int] = {}
     failed: dict[tuple[tuple[str, bool], ...], int] = {}
