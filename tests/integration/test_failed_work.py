@@ -83,3 +83,16 @@ def test_watching_imports_nothing_that_the_script_does_not(project):
     (cell,) = project.run()
     project.command = [sys.executable]
     assert project.log(cell) == project.cli("c.py").stdout
+
+
+@pytest.mark.slow
+def test_an_operation_of_mxnet_that_nobody_waits_for(project):
+    start = "import mxnet as mx\nx = mx.nd.random.normal(0, -1, (2, 2))\n"
+    project.scripts(lost=start, handled=start + "try: x.asnumpy()\nexcept mx.MXNetError: pass")
+    project.matrix(
+        "stacks: {s: {python: 3.7, as_of: 2022-06-01, packages: {mxnet: [1.6.0, 1.9.1]}}}\n",
+        "cases: {lost: {run: lost.py}, handled: {run: handled.py}}",
+    )
+    cells = project.run(status=1)
+    assert [cell["status"] for cell in cells] == ["fail", "fail", "pass", "pass"]
+    assert "has to be positive" in cells[1]["evidence"]

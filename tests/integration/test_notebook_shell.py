@@ -11,6 +11,7 @@ FAILING = {
     "bang": ("!python train.py", TRAIN),
     "after_pip": ("!pip install -q 'a>1; b' 2>&1 && python train.py", TRAIN),
     "captured": ("%%capture\nname = 'train'\nout = !python {name}.py | cat", TRAIN),
+    "redirected": ("!python train.py &> log", TRAIN.replace(".py", ".py &> log")),
     "system": ("%system exit 3", "`exit 3` exited with status 3"),
     "skips_work": (
         "!mkdir . 2> /dev/null && python train.py",
@@ -24,12 +25,14 @@ PASSING = [
     "!yes | head -1\n!python train.py || true\n![ -d nothing ] && cd nothing",
     "%%bash -s one\nif false; then exit 1; fi\nfalse |\n  cat || true\npip install a\necho ran $1",
     "%%bash\npython train.py\necho $?",
+    "out = !echo 'a; pip install b'\nassert out == ['a; pip install b']",
+    "!python -c 'while True: print()' | head -1",
     "%%bash --no-raise-error\nfalse",
     "try:\n    !false\nexcept Exception:\n    pass",
     "def f(word):\n    out = !conda install -y b; echo {word}\n    return out",
     "assert f('x') == ['x']",
-    "!exit 7",
-    "assert _exit_code == 7",
+    "!python train.py",
+    "assert _exit_code == 1",
 ]
 
 
@@ -52,7 +55,7 @@ def test_a_shell_line_that_fails_stops_the_notebook(ran, name):
     project, cells = ran
     evidence = FAILING[name][1]
     assert cells[name]["evidence"] == f"cell 1: {evidence}"
-    assert cells[name]["cause"] == ("gpu-oom" if evidence == TRAIN else "unknown")
+    assert cells[name]["cause"] == ("gpu-oom" if "CUDA" in evidence else "unknown")
     assert "late" not in project.log(cells[name]).split()
 
 

@@ -17,7 +17,8 @@ def process(method, target, *args):
     p.start()
     return p
 def false(): return subprocess.run(["false"])
-def drops_a_future(): futures.ThreadPoolExecutor().submit(boom); time.sleep(0.2)
+def drops_a_future():
+    with futures.ThreadPoolExecutor() as executor: executor.submit(boom)
 class Fails(unittest.TestCase):
     def test(self): self.assertEqual(1, 2)
 
@@ -51,7 +52,9 @@ FAILING = {
     "late_thread": ("threading.Timer(0.1, boom).start()", "unknown", f"a thread {BOOM}"),
     "thread_exits": ("thread(lambda: sys.exit(2))", "unknown", "a thread raised SystemExit: 2"),
     "bare_thread": (
-        "import _thread; _thread.start_new_thread(boom, ()); time.sleep(0.5)",
+        "import _thread; started = threading.Event()\n"
+        "_thread.start_new_thread(lambda: boom(started.set()), ()); started.wait()\n"
+        "while _thread._count(): time.sleep(0.01)",
         "unknown",
         f"a thread {BOOM}",
     ),
@@ -69,6 +72,11 @@ FAILING = {
     "librarys_worker": ("import lib; lib.work(boom)", "unknown", f"a worker process {BOOM}"),
     "os_fork": ("if not os.fork(): boom()\nos.wait()", "unknown", f"a forked process {BOOM}"),
     "pool": ("with multiprocessing.Pool(1) as p: p.apply_async(boom).wait()", "unknown", BOOM),
+    "pools_worker": (
+        "p = multiprocessing.Pool(1); p.apply_async(killed); p.apply(int)",
+        "crash",
+        "a pool's worker was killed by SIGKILL",
+    ),
     "imap": (
         "p = multiprocessing.Pool(1); p.imap(boom, [1]); p.close(); p.join()",
         "unknown",
@@ -187,6 +195,10 @@ PASSING = {
         except subprocess.CalledProcessError: pass
         try: subprocess.run(["sleep", "99"], timeout=0.01)
         except subprocess.TimeoutExpired: pass
+    """,
+    "handled_below": """
+        code = "import subprocess, sys; assert subprocess.call([sys.executable, '-c', '1/0'])"
+        os.system('{} -c "{}" | cat'.format(sys.executable, code))
     """,
     "questions": """
         os.system("nvidia-smi -L"); os.system("ls | grep nothing"); os.system("rm nothing")

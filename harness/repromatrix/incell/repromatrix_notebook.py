@@ -25,8 +25,10 @@ _INSTALL = r"""
     (?P<arguments>(?:"[^"\n]*"|'[^'\n]*'|\{[^}\n]*\}|\$\([^)\n]*\)|\\\n|>&|&>|\ \#.*|[^;&|)\n])*)
 """
 _INSTALL_LINE = re.compile(rf"(?mx)^(?P<indent>[ \t]*)[%!]\ *{_INSTALL}$")
+# Quoted text and here-documents are matched too, so that nothing in them is taken for a command.
+_TEXT = r"""  "[^"\n]*" | '[^'\n]*' | <<-?\ *["']?(?P<end>\w+)(?s:.*?)^\s*(?P=end)$  """
 _INSTALL_COMMAND = re.compile(
-    rf"(?mx)(?P<before>(?:^|[;&|(]|\b(?:then|else|do)\ )[ \t]*[%!]?\ *)(?P<command>{_INSTALL})"
+    rf"(?mx){_TEXT}|(?P<before>(?:^|[;&|(]|\b(?:then|else|do)\ )[ \t]*[%!]?\ *)(?P<command>{_INSTALL})"
 )
 _MAGIC = re.compile(r"(?m)^\s*(\w+ *= *)?[%!]")
 
@@ -58,6 +60,8 @@ def _say_skipped(line: str) -> None:
 
 def _without_installs(code: str) -> str:
     def skip(found: Any) -> str:
+        if not found.group("command"):
+            return str(found.group())
         _say_skipped(found.group("command"))
         return f"{found.group('before')}true "
 

@@ -21,6 +21,7 @@ _WATCHERS = {
     "multiprocessing.pool": "futures.watch_pools",
     "concurrent.futures._base": "futures.watch",
     "asyncio.base_events": "tasks.watch",
+    "mxnet": "engines.watch_mxnet",
     "unittest.result": "runners.watch_unittest",
     "doctest": "runners.watch_doctest",
     "pytest": "runners.watch_pytest",
@@ -57,10 +58,10 @@ def _lazily(path: str) -> "Any":
 
 
 def _if_there_are_children(name: str) -> "Any":
-    def call(real: "Any", *arguments: "Any") -> "Any":
+    def call(real: "Any", *arguments: "Any", **options: "Any") -> "Any":
         if "children" not in parts:
-            return real(*arguments)
-        return getattr(parts["children"], name)(real, *arguments)
+            return real(*arguments, **options)
+        return getattr(parts["children"], name)(real, *arguments, **options)
 
     return call
 

@@ -58,8 +58,8 @@ def fork(real: "Any") -> int:
     return pid
 
 
-def wait(real: "Any", *arguments: "Any") -> "Any":
-    result = real(*arguments)
+def wait(real: "Any", *arguments: "Any", **options: "Any") -> "Any":
+    result = real(*arguments, **options)
     pid, status = result[:2]
     child = _running.get(pid)
     if child and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
@@ -105,5 +105,5 @@ def _find_those_never_waited_for() -> None:
             ended(pid, found.si_status if found.si_code == os.CLD_EXITED else -found.si_status)
 
 
-parts["children"] = sys.modules[__name__]
+parts["children"] = sys.modules[__name__]  # from now on, `os.wait` and `os.kill` come here
 at_the_end.append(_find_those_never_waited_for)

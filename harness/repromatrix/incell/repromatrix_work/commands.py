@@ -19,9 +19,7 @@ class Command(children.Child):
 
     def __init__(self, arguments: "Any", options: "dict[str, Any]") -> None:
         words = arguments if isinstance(arguments, (list, tuple)) else [arguments]
-        self.line = " ".join(
-            w.decode(errors="replace") if isinstance(w, bytes) else str(w) for w in words
-        )
+        self.line = " ".join(map(_as_text, words))
         super().__init__(quoted(self.line), is_silent=any(map(options.get, _REDIRECTIONS)))
         self._raised_before = ledger.pids_that_raised()
 
@@ -31,8 +29,7 @@ class Command(children.Child):
         from . import shell_words
 
         status = shell_words.as_signal(status)
-        raised = sorted(ledger.pids_that_raised() - self._raised_before, key=int)
-        traceback = ledger.traceback_left_by(raised[-1]) if raised else ""
+        traceback = ledger.traceback_left_since(self._raised_before)
         if shell_words.is_cut_short(status, traceback) or children.is_asked_for(status):
             return
         if traceback or status < 0:
@@ -46,6 +43,10 @@ class Command(children.Child):
     def _hides_status(self) -> bool:
         """A shell gives the status of its last command alone, as in `python train.py | tee log`."""
         return " | " in self.line and "||" not in self.line
+
+
+def _as_text(word: object) -> str:
+    return os.fsdecode(word) if isinstance(word, bytes) else str(word)
 
 
 def quoted(line: str) -> str:

@@ -76,5 +76,5 @@ def _look_at_pool_result(real: "Any", result: "Any", *arguments: "Any", **option
     except Exception as error:
         # A task whose worker died never ends, so a timeout is how a script finds that out.
         if type(error).__module__ == "multiprocessing.context":
-            ledger.see_all(ledger.POOLS_WORKER)
+            ledger.pools_workers.see()
         raise

@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 WORK = "_repromatrix_work"  # the attribute that ties a future, a process or a result to its Work
-POOLS_WORKER = "a pool's worker"
 _OUTPUT = os.environ.get("REPROMATRIX_OUTPUT", "")
 _TRACEBACKS = os.path.join(_OUTPUT, "tracebacks")
 _unseen: "dict[Work, tuple[int, str]]" = {}  # each with its exit status and its traceback
@@ -59,12 +58,6 @@ def see(thing: "Any") -> None:
         work.see()
 
 
-def see_all(what: str) -> None:
-    for work in list(_unseen):
-        if work.what == what:
-            work.see()
-
-
 def watch_reads(kind: type, name: str, unless_by: "tuple[str, ...]") -> None:
     """Take a read of this attribute as a look at the work, unless one of these modules reads it."""
     is_finalizing = sys.is_finalizing  # by then, this module's own names may be gone
@@ -100,21 +93,48 @@ def leave_traceback(error: BaseException) -> None:
     """Say why this process ends. Whether that is a failure depends on what its parent does."""
     try:
         os.makedirs(_TRACEBACKS, exist_ok=True)
+        text = f"{_python_above()}\n{traceback_of(error)}"
     except OSError:
         return
-    _append(os.path.join(_TRACEBACKS, str(os.getpid())), traceback_of(error))
+    _append(os.path.join(_TRACEBACKS, str(os.getpid())), text)
 
 
-def pids_that_raised() -> "set[str]":
-    return set(os.listdir(_TRACEBACKS)) if os.path.isdir(_TRACEBACKS) else set()
+def _python_above() -> int:
+    """Find the Python that started this one, perhaps through shells. Each has a stack file."""
+    pid = os.getppid()
+    while pid > 1 and not os.path.exists(os.path.join(_OUTPUT, f"stack-{pid}")):
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                pid = int(file.read().rpartition(b") ")[2].split()[1])
+        except OSError:
+            return 0
+    return pid
 
 
-def traceback_left_by(pid: "int | str") -> str:
+def pids_that_raised() -> "set[int]":
+    return set(map(int, os.listdir(_TRACEBACKS))) if os.path.isdir(_TRACEBACKS) else set()
+
+
+def traceback_left_by(pid: int) -> str:
+    return _read_traceback(pid)[1]
+
+
+def traceback_left_since(raised_before: "set[int]") -> str:
+    """Return that of the last Python which this one started, if one has raised meanwhile."""
+    for pid in sorted(pids_that_raised() - raised_before, reverse=True):
+        starter, traceback = _read_traceback(pid)
+        if starter == str(os.getpid()):
+            return traceback
+    return ""
+
+
+def _read_traceback(pid: int) -> "tuple[str, str]":
     try:
         with open(os.path.join(_TRACEBACKS, str(pid)), "rb") as file:
-            return file.read().decode(errors="replace")
+            starter, _, traceback = file.read().decode(errors="replace").partition("\n")
     except OSError:
-        return ""
+        return "", ""
+    return starter, traceback
 
 
 def report(what: str, status: int = 0, traceback: str = "", file: str = "failed-work") -> None:
@@ -143,4 +163,6 @@ def _report_the_first_unseen() -> None:
     _unseen.clear()
 
 
+# A script can tell only that some worker of a pool has died, so they all share this.
+pools_workers = Work("a pool's worker")
 at_the_end.append(_report_the_first_unseen)

@@ -17,10 +17,11 @@ def watch_unittest(module: "Any") -> None:
         ledger.watch_reads(module.TestResult, name, unless_by=_UNITTEST)
 
 
-def _add(real: "Any", result: "Any", test: "Any", *details: "Any") -> None:
-    real(result, test, *details)
-    if details[-1]:  # a subtest that passed has no exception
-        _work(result, test).raised(details[-1][1])
+def _add(real: "Any", result: "Any", test: "Any", *details: "Any", **named: "Any") -> None:
+    real(result, test, *details, **named)
+    error = named["err"] if "err" in named else details[-1]
+    if isinstance(error, tuple) and error[1] and hasattr(test, "id"):  # or else a subtest passed
+        _work(result, test).raised(error[1])
 
 
 def _add_unexpected_success(real: "Any", result: "Any", test: "Any") -> None:

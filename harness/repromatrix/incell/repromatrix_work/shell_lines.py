@@ -44,16 +44,18 @@ class ShellLine:
     def __init__(self, code: str, arguments: List[str], is_captured: bool = False) -> None:
         self._code, self._is_captured = code, is_captured
         self.output = ""  # all of it if it is captured, or else the end of its errors
-        bash = shutil.which("bash")
+        bash, raised_before = shutil.which("bash"), ledger.pids_that_raised()
         with tempfile.NamedTemporaryFile() as notes:
             if bash:  # one more command, to learn how the last pipeline went
                 code = _TRAPS.replace("NOTES", shlex.quote(notes.name)) + code + "\n\nexit"
             self.status = self._run([bash or "sh", "-c", code, "sh", *arguments])
             self._notes = notes.read().decode(errors="replace").split("\0")[:-1]
+        self._traceback = ledger.traceback_left_since(raised_before)  # wherever its output went
 
     def _run(self, command: List[str]) -> int:
         errors = subprocess.STDOUT if self._is_captured else subprocess.PIPE
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors)
+        ledger.see(process)  # `error` judges it
         copiers = []
         # Through Python's own streams, where `%%capture` can take them.
         for pipe, stream in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
@@ -82,10 +84,10 @@ class ShellLine:
 
     def error(self) -> Optional[ShellError]:
         for command, status in self._failures():
-            output = self.output[-_MOST_KEPT:]
-            is_cut_short = shell_words.is_cut_short(shell_words.as_signal(status), output)
+            traceback = self._traceback if status in (1, 120) else ""  # 120 if it cannot flush
+            is_cut_short = shell_words.is_cut_short(shell_words.as_signal(status), traceback)
             if status and not is_cut_short and not shell_words.is_harmless(command, status):
-                return ShellError(command, status, output)
+                return ShellError(command, status, traceback or self.output[-_MOST_KEPT:])
         return None
 
     def _failures(self) -> List[Tuple[str, int]]:

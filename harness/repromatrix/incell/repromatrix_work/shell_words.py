@@ -48,6 +48,6 @@ def as_signal(status: int) -> int:
     return 128 - status if 128 < status < 160 else status
 
 
-def is_cut_short(status: int, output: str) -> bool:
+def is_cut_short(status: int, traceback: str) -> bool:
     """Whether a command was stopped by its reader, as in `cat log | head`."""
-    return status == -_SIGPIPE or "BrokenPipeError" in output
+    return status == -_SIGPIPE or traceback.rstrip().endswith("Broken pipe")

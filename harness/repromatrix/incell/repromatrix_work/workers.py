@@ -18,6 +18,13 @@ class LibrarysWorker(children.Child):
         return bool(traceback) and status > 0
 
 
+class PoolsWorker(children.Child):
+    """Is a worker that its pool replaces without a word."""
+
+    def fail(self, status: int = 0, traceback: str = "") -> None:
+        ledger.pools_workers.fail(status, traceback)
+
+
 def watch(process: "Any") -> None:
     base = process.BaseProcess
     wrap(base, "start", _start)
@@ -37,8 +44,8 @@ def _start(real: "Any", worker: "Any") -> None:
     starter = callers.module_of(callers.caller())
     # An executor fails the futures of a worker that dies.
     is_librarys = starter == "concurrent.futures.process" or callers.is_for_a_library()
-    what = ledger.POOLS_WORKER if starter == "multiprocessing.pool" else "a worker process"
-    child = LibrarysWorker(what) if is_librarys else children.Child(what)
+    kind = PoolsWorker if starter == "multiprocessing.pool" else children.Child
+    child = (LibrarysWorker if is_librarys else kind)("a worker process")
     real(worker)
     # Not on the process itself, which may be pickled.
     popen = getattr(worker, "_popen", None)
