@@ -113,6 +113,7 @@ def test_a_harmless_change_raises_no_alarm(traces, program):
         ("one_more_call", "this cell calls Sequential 3 times, and the reference 2 times"),
         ("one_more_last_step", "this cell calls Softmax 1 time"),
         ("one_more_result", "the result '1' of"),
+        ("thread", "other threads"),
         ("killed", "ends in the middle of a call"),
         ("no_module", "called no torch module"),
         ("long_run", "stops at the bound"),
@@ -142,6 +143,8 @@ def test_a_tolerance_accepts_a_small_jump(traces):
         ("one_id", "decode (Apply, call 0): its output is off by 1"),
         ("large_id", "must match exactly"),
         ("id_after_a_small_jump", "(Apply, call 0)"),
+        ("returns_text", "must match exactly"),
+        ("returns_a_list_of_ids", "must match exactly"),
         ("given_another_id", "its input 'x'"),
         ("transposed_shape", "[32, 16] against the reference's [16, 32]"),
         ("one_more_axis", "another shape"),
@@ -167,7 +170,7 @@ def test_the_first_nan_needs_no_reference(traces):
     [
         ("thread", {"threads"}),
         ("called_by_forward", {"parts"}),
-        ("returns_text", {"no-result"}),
+        ("returns_nothing", {"no-result"}),
         ("optimizer", set()),
     ],
 )

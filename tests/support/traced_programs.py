@@ -218,6 +218,16 @@ def returns_text(changed):
 
 
 @program
+def returns_a_list_of_ids(changed):
+    Apply(lambda x: {"scores": x, "best": [[50_000, 50_001 + changed]]})(data())
+
+
+@program
+def returns_nothing(changed):
+    chain(first=Block(), last=Apply(lambda x: None))(data())
+
+
+@program
 def one_more_last_step(changed):
     scores = blocks()(data())
     if changed:

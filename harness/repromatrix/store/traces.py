@@ -21,15 +21,15 @@ GAPS = {
     "torn": "its trace ends in the middle of a call",
     "error": "tracing stopped early, for the reason in its log",
     "bound": f"its trace stops at the bound of {MOST_CALLS:,} module calls",
+    "threads": "modules that ran on other threads were not traced",
     "damaged": "its stored trace is damaged",
 }
 # What is missing from a trace that reaches the end of the run.
 BLIND_SPOTS = {
     "compiled": "modules inside compiled code (torch.compile, TorchScript, CUDA graphs) were not "
     "traced one by one",
-    "threads": "modules that ran on other threads were not traced",
     "tensors": "some tensors had no values to read, as meta, sharded and vmapped ones do not",
-    "no-result": "the model returned no tensor, so its own code after its last part was not seen",
+    "no-result": "the model returned no values, so its own code after its last part was not seen",
     "parts": "a model's parts were called and the model was not, as with `model.forward(x)`, so "
     "its own code after its last part was not seen",
 }

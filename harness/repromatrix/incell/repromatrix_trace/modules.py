@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import weakref
-from typing import Any, Container, Dict, Iterator, Optional, Tuple
+from typing import Any, Container, Dict, Iterator, List, Optional, Tuple
 
 import torch
 
@@ -85,15 +85,37 @@ def _parameters(kind: Any) -> Tuple[str, ...]:
     return code.co_varnames[1 : code.co_argcount] if code else ()
 
 
-def results_of(result: Any) -> Dict[str, Any]:
+def results_of(result: Any, is_outermost: bool) -> Dict[str, Any]:
     """A module that has no tensor to return may return an array, a number, or a plain object."""
     found = tensors_in(result)
-    if found or callable(result):
+    if callable(result):
         return found
-    if isinstance(result, (int, float)) or type(result).__module__ == "numpy":
+    if not found and (isinstance(result, (int, float)) or type(result).__module__ == "numpy"):
         with contextlib.suppress(TypeError, RuntimeError):  # text, or a NumPy that torch cannot use
             return {"0": torch.tensor(result, device="cpu")}
-    return tensors_in(getattr(result, "__dict__", None))
+    found = found or tensors_in(getattr(result, "__dict__", None))
+    if is_outermost:  # inside a model, releases pass flags and sizes around as they like
+        ids: List[int] = []
+        scores: List[float] = []
+        _gather(result, ids, scores)
+        if scores and not found:
+            found["(numbers)"] = torch.tensor(scores, dtype=torch.float32, device="cpu")
+        if ids:
+            found["(labels)"] = torch.tensor(ids, dtype=torch.int64, device="cpu")
+    return found
+
+
+def _gather(value: Any, ids: List[int], scores: List[float], depth: int = 0) -> None:
+    """Collect the plain values in a result, such as a decoder's ids. Text is taken byte by byte."""
+    if isinstance(value, str):
+        ids.extend([*value.encode(errors="replace"), -1])
+    elif isinstance(value, int):
+        ids.append(value % 2**63)
+    elif isinstance(value, float):
+        scores.append(value)
+    elif isinstance(value, (tuple, list, dict)) and depth <= _DEEPEST:
+        for item in value.values() if isinstance(value, dict) else value:
+            _gather(item, ids, scores, depth + 1)
 
 
 def tensors_in(value: Any, name: str = "", depth: int = 0) -> Dict[str, Any]:

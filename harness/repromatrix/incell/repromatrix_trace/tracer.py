@@ -93,7 +93,8 @@ class Tracer:
 
     def leave(self, result: Any) -> None:
         self._note_random_draws()
-        call, outputs = self._open.pop(), results_of(result)
+        call = self._open.pop()
+        outputs = results_of(result, is_outermost=not self._open)
         number, weights = call.entry["call"], dict(weights_of(call.module, call.called))
         if self._open:
             self._open[-1].called |= {id(call.module), *call.called}
