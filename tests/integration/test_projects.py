@@ -145,7 +145,7 @@ def test_a_notebook_cannot_install_other_versions_than_its_stacks(project):
     project.matrix("stacks: {s: {}}\ncases: {a: {run: a.ipynb}}")
     (cell,) = project.run(status=1)
     assert cell["evidence"] == "cell 3: ModuleNotFoundError: No module named 'six'"
-    assert "skipped pip in a.ipynb, cell 2" in project.log(cell)
+    assert "skipped `!pip install -q" in project.log(cell)
 
 
 def test_a_path_in_a_tests_id_is_the_same_in_every_cell(project):
@@ -158,3 +158,12 @@ def test_a_path_in_a_tests_id_is_the_same_in_every_cell(project):
     )
     project.matrix(HERE, "cases: {c: {pytest: test_it.py}}")
     assert project.run()[0]["tests"][0]["id"] == "test_it.py::test_file[./test_it.py]"
+
+
+def test_a_checkout_beside_the_case_does_not_hide_the_release_that_the_row_names(project):
+    project.write("six/__init__.py", "")  # a package of the user's, which the stack lacks
+    project.write("iniconfig/__init__.py", "raise ImportError('the checkout')")
+    project.scripts(c="import iniconfig, six; assert iniconfig.IniConfig")
+    project.matrix("stacks: {s: {packages: {iniconfig: 2.0.0}}}\ncases: {c: {run: c.py}}")
+    (cell,) = project.run()
+    assert not [note for note in cell["notes"] if "in place of" in note]

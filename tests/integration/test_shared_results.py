@@ -10,6 +10,7 @@ from repromatrix.errors import UsageError
 from repromatrix.store.runs import FORMAT, Shard, Store, now
 from support.matrices import load
 from support.project import HERE
+from support.stored_runs import StoredRun
 
 ONE = "stacks: {s: {env: {V: [a, b]}}}\ncases: {c: {run: [-V]}}\n"
 FEWER = ONE.replace("[a, b]", "[a]")
@@ -91,3 +92,10 @@ def test_each_command_reads_its_own_matrixs_latest_run(project, throwaway_cache)
     resumed = project.cli("run", "--resume", "-f", "matrix.yaml", "--json").stdout
     assert json.loads(resumed)["run"] == "ours"
     assert "Nothing to remove" in project.cli("clean", "--keep", 1).stdout
+
+
+def test_the_page_does_not_replace_the_index_of_a_users_site(tmp_path):
+    run = StoredRun(tmp_path, ONE, lambda _: {})
+    (tmp_path / "index.html").write_text("<p>mine")
+    assert "did not write" in run.report("--format", "html", "-o", str(tmp_path), status=2)
+    assert (tmp_path / "index.html").read_text() == "<p>mine"

@@ -80,3 +80,11 @@ def test_a_value_that_holds_a_url_goes_in_parts_too(value):
 def test_a_name_that_the_matrix_spells_out_stays():
     redact = redactor_for({"MODEL": "resnet50"}, public=["resnet50_loss"])
     assert redact("resnet50_loss of resnet50") == "resnet50_loss of [redacted MODEL]"
+
+
+def test_a_token_that_was_never_passed_is_known_by_its_form():
+    text = f'login("hf_{"x" * 34}") at db://me:hunter2@host, in hf_hub_download at db://host:1/a@b'
+    assert redactor_for({})(text) == (
+        'login("[redacted token]") at db://me:[redacted token]@host, '
+        "in hf_hub_download at db://host:1/a@b"
+    )

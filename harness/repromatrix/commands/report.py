@@ -18,7 +18,7 @@ from repromatrix.commands.options import (
 )
 from repromatrix.errors import UsageError
 from repromatrix.report import terminal
-from repromatrix.report.page.publish import publish
+from repromatrix.report.page.publish import PAGE, is_free, publish
 from repromatrix.table.history import with_history
 from repromatrix.table.matrix_store import MatrixStore
 from repromatrix.table.table import Table, load_table
@@ -86,6 +86,11 @@ def emit(table: Table, format: str, output: Path | None) -> None:
         return
     try:
         if format == "html":
+            if (page := output / PAGE).is_file() and not is_free(page):
+                raise UsageError(
+                    f"-o {output}: the page would replace {page}, which repromatrix did not write. "
+                    "Name another folder, or a file."
+                )
             print(f"The page: {publish(table, output)}", file=sys.stderr)
             return
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -35,33 +35,59 @@ class CheckedOutPackage:
 
 
 def checked_out_packages(spec: CellSpec) -> list[CheckedOutPackage]:
-    """List the packages that the stack installs from a folder."""
-    if not (spec.environment and spec.environment.request.sources):
+    """List the packages that the stack installs from a folder, or names a release of."""
+    if not spec.environment:
         return []
     prefix = spec.environment.prefix
     # `lib/python3.1` is a link to the real folder in some builds.
     sites = [s for s in prefix.glob("lib/python3*/site-packages") if not s.parent.is_symlink()]
-    found = []
-    for source in spec.environment.request.sources:
-        project = (spec.files.folder / os.path.expanduser(source.location)).resolve()
-        if source.is_git or not project.is_dir():
-            continue
-        for site in sites:
-            for path, files in _by_package(_installed_files(source, site)).items():
+    found: dict[str, CheckedOutPackage] = {}
+    for site in sites:
+        for project, installed in _projects(spec, site):
+            for path, files in _by_package(installed).items():
                 if checkout := _find_checkout(project, path, site, files):
                     name = ".".join(path.with_suffix("").parts)
                     inside = tuple(file.relative_to(path.parent) for file in files)
-                    found.append(CheckedOutPackage(name, checkout, site / path, inside))
-    return found
+                    found.setdefault(name, CheckedOutPackage(name, checkout, site / path, inside))
+    return list(found.values())
+
+
+def _projects(spec: CellSpec, site: Path) -> Iterator[tuple[Path, Iterable[Path]]]:
+    """Yield each folder that may hold the source of some installed files, with those files."""
+    folder = spec.files.folder
+    for source in spec.environment.request.sources if spec.environment else ():
+        project = (folder / os.path.expanduser(source.location)).resolve()
+        if not source.is_git and project.is_dir():
+            yield project, _installed_files(source, site)
+    # A checkout would hide the release that the row names. Most folders hold none.
+    checkouts = set()
+    for package in site.glob("*/__init__.py"):
+        inside = package.relative_to(site)
+        if os.path.isfile(folder / inside) or os.path.isfile(folder / "src" / inside):
+            checkouts.add(package.parent.name)
+    if not checkouts:
+        return
+    for info in site.glob("*.dist-info"):
+        if _name_of(info) in (*spec.variant.packages, *spec.variant.conda):
+            yield folder, [file for file in _files_of(info) if file.parts[0] in checkouts]
 
 
 def _installed_files(source: SourcePackage, site: Path) -> Iterator[Path]:
     for origin in site.glob("*.dist-info/direct_url.json"):
-        name = canonicalize_name(origin.parent.name.partition("-")[0])
+        name = _name_of(origin.parent)
         # `-e .` gives no name, so it may be any package that did not come from an index.
         if name == canonicalize_name(source.name or name):
-            rows = csv.reader((origin.parent / "RECORD").read_text("utf-8").splitlines())
-            yield from (Path(row[0]) for row in rows if row and "__pycache__" not in row[0])
+            yield from _files_of(origin.parent)
+
+
+def _name_of(info: Path) -> str:
+    return canonicalize_name(info.name.partition("-")[0])
+
+
+def _files_of(info: Path) -> list[Path]:
+    record = info / "RECORD"
+    rows = csv.reader(record.read_text("utf-8").splitlines() if record.is_file() else ())
+    return [Path(row[0]) for row in rows if row and "__pycache__" not in row[0]]
 
 
 def _by_package(installed: Iterable[Path]) -> dict[Path, list[Path]]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, quote, quote_plus, unquote
 
 from repromatrix.index.settings import chosen_indexes
+from repromatrix.runner.tokens import token_spans
 
 if TYPE_CHECKING:
     from repromatrix.runner.fragments import Fragments
@@ -70,6 +71,7 @@ class Redactor:
         ]
         for label, fragments in self._fragments.items() if data else ():
             spans += [(start, end, label) for start, end in fragments.spans(data)]
+        spans += [(start, end, b"[redacted token]") for start, end in token_spans(data)]
         public = [m.span() for name in self._public if spans for m in re.finditer(name, data)]
         kept, position = [], 0
         for start, end, label in sorted(spans):
