@@ -1,5 +1,6 @@
 """From a real pytest's outcomes, through `accept`, to a second run that is as expected."""
 
+import json
 import sys
 
 import pytest
@@ -51,10 +52,43 @@ def test_what_was_accepted_holds_in_the_next_run(project):
     ]
     said = project.cli("accept").stdout
     assert "Accepted 5 cells" in said
-    assert "'stdout' has 'label cat' in" in said
+    assert '"stdout: line 1": "text: label cat"' in said
     assert "killed by SIGKILL, before test_crash.py::test_a ended" in said
-    assert """{when: {V: new}, cause: diverged, match: "'loss'"}""" in said
-    assert all(cell["expected"] for cell in project.run("--where", "case=suite,numbers"))
+    assert """{when: {V: new}, cause: diverged, up_to: {loss: 0.74}}""" in said
+    assert all(cell["expected"] for cell in project.run("--where", "case=suite,numbers,prints"))
+
+
+MOVES = """
+    import json, os, time
+    from repromatrix import probe
+    moved = json.load(open("moved.json")) if os.environ["V"] == "new" else {}
+    for name in ("loss", "accuracy"):
+        value = 0.500123 + moved.get(name, 0)
+        if probe.param("how") == "record":
+            probe.record(name, value)
+        else:
+            print(name, value, "took", time.process_time())
+"""
+
+
+@pytest.mark.parametrize("how", ["record", "print"])
+def test_an_accepted_divergence_covers_neither_a_larger_one_nor_another_result(project, how):
+    project.scripts(c=MOVES)
+    stack = HERE.replace("}}", ", env: {V: [old, new]}}}")
+    project.matrix(stack, f"cases: {{c: {{run: c.py, params: {{how: {how}}}}}}}")
+
+    def is_expected(**moved):
+        project.write("moved.json", json.dumps(moved))
+        return project.run(status=None)[1]["expected"]
+
+    assert not is_expected(loss=0.1)
+    project.cli("accept")
+    assert is_expected(loss=0.09)
+    assert not is_expected(loss=0.1, accuracy=0.001)
+    assert not is_expected(loss=0.15)
+    project.cli("accept")
+    project.cli("report")
+    assert (project.folder / "matrix.yaml").read_text().count("up_to") == 1
 
 
 MESSAGES = """

@@ -27,7 +27,8 @@ NOISY = {
     "rate": "print(f'{20 / work():,.1f} rows/s', X)",
     "units": """
         t = work(0.02)
-        print(f"{t // 3:.0f}min {t % 3:.1f}s" if t > 9 else f"{t:.2f}s" if t > 0.1 else f"{t * 1e3:.0f}ms", X)
+        short = f"{t:.2f}s" if t > 0.1 else f"{t * 1e3:.0f}ms"
+        print(f"{t // 3:.0f}min {t % 3:.1f}s" if t > 9 else short, X)
     """,
     "dates": """
         time.sleep(1.1 * NEW)
@@ -43,7 +44,8 @@ NOISY = {
     """,
     "bar": """
         for n in range(1 + NEW * 2, 6):
-            sys.stderr.write(f"\\r{n * 20:3}%|##  | {n}/5 [00:0{NEW:d}<00:00, {1 / work():.2f}it/s, loss={X * 5 / n}]")
+            meter = f"{n * 20:3}%|##  | {n}/5 [00:0{NEW:d}<00:00, {1 / work():.2f}it/s"
+            sys.stderr.write(f"\\r{meter}, loss={X * 5 / n}]")
     """,
     "periodic": """
         last = time.time()
@@ -74,7 +76,9 @@ NOISY = {
     """,
 }
 FILES = {
-    "t.csv": """open("t.csv", "w").write(f'epoch , "duration", wall\\r\\n1, "{X}",  {work()}\\r\\n')""",
+    "t.csv": """
+        open("t.csv", "w").write(f'epoch , "duration", wall\\r\\n1, "{X}",  {work()}\\r\\n')
+    """,
     "long.csv": """open("long.csv", "w").write(f"name,value\\nwall,{work()}\\ntime,{X}\\n")""",
     "t.json": """
         import json

@@ -1,5 +1,8 @@
 """`outputs`: comparing what an unedited script prints and saves."""
 
+import json
+import sys
+
 import pytest
 
 from support.project import HERE, Project, outcome
@@ -13,7 +16,7 @@ SAVES = """
     if how == "noisy" and kind != "pkl":
         x = np.nextafter(x, np.float32(9))
     x[7] += how == "wrong"
-    xs = x.tolist()
+    xs, took = x.tolist(), time.process_time()
     os.makedirs("out", exist_ok=True)
     with open(f"out/x.{kind}", "w") as file:
         if kind == "npy": np.save(file.name, x)
@@ -23,13 +26,14 @@ SAVES = """
         if kind == "txt.gz": np.savetxt(file.name, x)
         if kind == "txt": np.savetxt(file, x)
         if kind == "pkl": pickle.dump(x, file.buffer)
-        if kind == "json": json.dump({"train_runtime": time.time() % 9, "a": {"x": xs}}, file)
+        if kind == "json": json.dump({"train_runtime": took, "a": {"x": xs}}, file)
         if kind == "jsonl": file.writelines(json.dumps({"x": v}) + "\\n" for v in xs)
         if kind == "csv":
-            csv.writer(file).writerows([("x", "fit_time"), *((v, time.time() % 9) for v in x)])
+            csv.writer(file).writerows([("x", "fit_time"), *((v, took) for v in x)])
 """
 FIRST = {"npy": "", "npz": ":x", "safetensors": ":x", "txt": "", "pkl": "", "json": ":a.x"}
 FIRST |= {"jsonl": ":x", "csv": ":x", "two.npy": ":1", "txt.gz": ""}
+STACKS = {"old": 0.9, "new": 0.1, "other": 0.9}
 PRINTS = """
     import os, sys, tempfile, time
     print(time.ctime(), "Python", sys.version.split()[0], "pid", os.getpid(), object())
@@ -72,7 +76,7 @@ def test_stdout_alone_is_compared_and_the_report_shows_the_line(project, backend
     assert "a warning" in project.log(wrong)
     for command in (["report"], ["compare", first["id"], wrong["id"]]):
         said = " ".join(project.cli(*command, status=None).stdout.split())
-        assert all(part in said for part in ("'accuracy 0.743'", "Ignored in outputs: timestamps"))
+        assert all(part in said for part in ("'accuracy 0.743'", "Ignored in outputs: "))
     project.matrix(stack, "cases: {c: {run: prints.py, outputs: stdout, tolerance: {'std*': 0.1}}}")
     project.cli("report")
 
@@ -98,21 +102,27 @@ def test_an_output_that_is_missing_left_over_or_pickled_is_no_data(project, tmp_
     assert "never loaded" in cells["pickled"]["evidence"]
 
 
-def test_a_column_that_is_named_like_a_timing_is_compared_once_it_has_a_tolerance(project):
+def test_bytes_that_are_no_numbers_differ_by_an_unknown_amount(saved):
+    divergence = [cell for cell in saved if cell["case"] == "pkl"][2]["divergence"]
+    assert (divergence["rel_l2"], divergence["max_abs"], divergence["lines"]) == (None, None, [])
+    assert "size of the change unknown" in divergence["detail"]
+
+
+def test_standard_error_can_be_named_and_its_warnings_are_still_no_results(project):
     project.scripts(
-        c="import os; print('time', len(os.environ['V']), sep='\\n', file=open('t.csv', 'w'))"
+        c="""
+            import os, sys, warnings
+            warnings.warn(os.environ["V"])
+            print("dog" if os.environ["V"] == "wrong" else "cat", file=sys.stderr)
+        """
     )
-    stack = HERE.replace("}}", ", env: {V: [a, bb]}}}")
-    project.matrix(stack, "cases: {c: {run: c.py, outputs: t.csv}}")
-    assert project.run()[1]["divergence"]["ignored"] == {"the timing 'time'": 1}
-    project.matrix(stack, "cases: {c: {run: c.py, outputs: t.csv, tolerance: {'t.csv:time': 0.1}}}")
-    assert "'t.csv:time' has '2'" in " ".join(project.cli("report", status=1).stdout.split())
+    project.matrix(THREE, "cases: {c: {run: c.py, outputs: stderr}}")
+    assert verdicts(project.run(status=1)) == ["reference", "identical", "diverged"]
 
 
 def test_a_pass_says_what_its_outputs_leave_uncompared(project):
     project.write("out/old.txt", "1")
     scripts = {
-        "timings": ("print('1.5s')", "stdout", "nothing but what is ignored"),
         "shortened": ("import numpy; print(numpy.arange(9999))", "stdout", "shortens an array"),
         "empty": ("open('x.txt', 'w')", "x.txt", "x.txt is empty"),
         "left_over": ("open('out/new.txt', 'w').write('1')", "out", "such as old.txt"),
@@ -146,20 +156,19 @@ def test_records_take_globs_and_no_secret_is_kept_in_a_text(project):
 
 
 def test_a_run_that_compared_nothing_says_so_and_init_drafts_outputs(project):
-    project.scripts(c="import numpy as np\nnp.save('x.npy', [1])\nprint(1)")
+    project.scripts(c="import numpy as np\nnp.save('x.npy', [1])\nprint('saved')")
     project.matrix(THREE, "cases: {c: {run: c.py}}")
     assert "add `outputs: [stdout]`" in " ".join(project.cli("run").stdout.split())
     project.cli("init", "c.py", "-f", "draft.yaml")
     assert "\n    outputs: [x.npy, stdout]" in (project.folder / "draft.yaml").read_text()
 
 
-def test_stacks_that_are_each_their_own_reference_are_said_to_be_uncompared(project):
-    project.scripts(c="print(1)")
-    stacks = "stacks: {old: {}, new: {env: {V: new}}}\n"
-    project.matrix(stacks, "cases: {c: {run: c.py, outputs: stdout}}")
-    assert "each stack is its own reference" in " ".join(project.cli("run").stdout.split())
-    project.matrix(stacks, "cases: {c: {run: c.py, outputs: stdout, reference: {stack: old}}}")
-    assert "No numbers" not in project.cli("run").stdout
+def test_stacks_of_one_variant_are_compared_with_each_other(project):
+    project.scripts(c="import os; print('accuracy', os.environ['V'])")
+    here = json.dumps(sys.executable)
+    stacks = [f"{name}: {{interpreter: {here}, env: {{V: {v}}}}}" for name, v in STACKS.items()]
+    project.matrix(f"stacks: {{{', '.join(stacks)}}}\n", "cases: {c: {run: c.py}}")
+    assert verdicts(project.run(status=1)) == ["reference", "diverged", "identical"]
 
 
 def test_bisect_follows_the_output_that_differs_between_its_ends(project, index):

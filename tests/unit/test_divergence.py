@@ -314,3 +314,11 @@ def test_text_and_numbers_are_incomparable(apart):
 def test_outside_the_harness_the_probe_prints():
     code = "from repromatrix import probe; probe.record('x', [1]); print(probe.param('a', 2))"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"[record] x = [1]\n2\n"
+
+
+def test_ids_are_within_no_tolerance_but_one_that_names_them(apart):
+    ids = np.arange(50_000, 51_000)
+    other = ids + (ids == 50_007)
+    for tolerance in (None, 1e-3, {"*": 1e-3}):
+        assert apart(other, ids, tolerance).verdict == "diverged"
+    assert apart(other, ids, {"x": 1e-3}).verdict == "within"

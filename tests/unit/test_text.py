@@ -92,7 +92,8 @@ def test_what_moves_with_the_clock_is_left_out_and_its_neighbours_are_not(
         ("\r 2it [00:01, 2it/s]step 3 done\n", "\r 1it [00:00, ?it/s]step 3 done\n"),
         (
             "\ra: 0it [00:00]\n\rb: 1it [00:00]\x1b[A\n\r   \x1b[A\ra: 1it [00:00]\n",
-            "\ra: 0it [00:00]\n\rb: 1it [00:00]\x1b[A\n\rb: 7it [00:01]\x1b[A\n\r   \x1b[A\ra: 1it [00:02]\n",
+            "\ra: 0it [00:00]\n\rb: 1it [00:00]\x1b[A"
+            "\n\rb: 7it [00:01]\x1b[A\n\r   \x1b[A\ra: 1it [00:02]\n",
         ),
         ("[np.float64(0.25)]", "[0.25]"),
         ("tensor([1.], device='cuda:0')", "tensor([1.])"),
@@ -154,16 +155,8 @@ def test_a_result_that_moves_because_the_fast_run_stopped_early_is_still_compare
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_two_texts_can_be_compared_and_a_text_equals_itself(seed):
-    pieces = "0 1.5 -2e-3 1e999 nan 10:11:12 x7 [ ] , : ms loss \u00e9 \u0663 <pid|12> 9%|#||1/2|[00:01]".split()
-    pieces = [piece.replace("|", " ", 1) for piece in pieces] + [
-        " ",
-        " ",
-        "\n",
-        "\n",
-        "\r",
-        "\0",
-        "\x1b[A",
-    ]
+    pieces = ["0", "1.5", "-2e-3", "1e999", "nan", "10:11:12", "x7", "<pid 12>", "ms", "loss"]
+    pieces += [*"[],:  \n\n\r\0\u00e9\u0663", "\x1b[A", "9%|#| 1/2 [00:01]"]
     chance = random.Random(seed)
     for _ in range(15):
         a, b, fast, plain = (
@@ -261,3 +254,13 @@ def test_the_first_lines_that_differ_are_kept_with_their_numbers():
     assert [(line.line, line.reference, line.cell) for line in found.lines] == [
         (n + 1, f"step {n} loss {n}.5", f"step {n} loss {n}.51") for n in (4, 5, 6)
     ]
+
+
+def test_each_result_past_tolerance_is_named_even_beside_a_long_series():
+    def run(scale, accuracy):
+        steps = (f"step {n} train loss {scale / n:.6f}" for n in range(1, 3000))
+        return "\n".join([*steps, str([scale * n for n in range(1, 500)]), f"acc {accuracy}"])
+
+    past = judge(run(1.5, 0.505), run(1.0, 0.5)).past_tolerance
+    assert past.keys() == {"stdout: train loss", "stdout: line *", "stdout: acc"}
+    assert past["stdout: acc"] == pytest.approx(0.01)

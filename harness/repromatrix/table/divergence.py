@@ -90,7 +90,7 @@ def compare(
         ours, theirs = (repr(t) if t else "nothing" for t in (lines[0].cell, lines[0].reference))
         how = f"{place} has {ours} in line {lines[0].line}, and the reference has {theirs}"
     elif header.dtype == "sha256":
-        how = ": bytes differ, size of the change unknown. Save it as .npy, .npz or .safetensors"
+        how = ": bytes differ, size of the change unknown. To measure it, save .npz or .safetensors"
     else:
         how = f" at step {step} is {_how_far(row, header.shape)}"
     if header.is_printed and not found.control_runs:
@@ -110,7 +110,7 @@ def _extents(error: SeriesError, cell: Records) -> dict[str, Extent]:
         return {error.label: size if math.isfinite(size) else f"not finite from step {first}"}
     extents: dict[str, Extent] = {}
     for name, extent in error.texts[first].past.items():
-        extents[f"{error.label}: {name}"] = "inf" if extent == math.inf else extent
+        extents[f"{error.label}: {name}"] = extent
     if extents:
         return extents
     # Text that is compared exactly has no size, so a hash stands for what the cell had.

@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import more_itertools
 import numpy as np
 
+from repromatrix.files import digest
 from repromatrix.model import Extent, LineDifference
-from repromatrix.store.series import Numbers
+from repromatrix.store.series import Numbers, group_positions
 from repromatrix.table.distance import WOBBLE_FACTOR, Precision
 from repromatrix.table.printed.noise import TextNoise
 from repromatrix.table.printed.pairing import Pairing, Rewording, pair
@@ -19,9 +21,9 @@ from repromatrix.table.printed.text import SLOT, is_marked, is_whole, last_digit
 # The type behind a printed number is not known, and float32 is the usual one.
 PRINTED = Precision(5e-6, 2.5e-7, 1e-21)
 MOST_LINES = 3
-EVERYTHING = "*"  # stands for the names of differences that are too many to list
+_ANY_LINE, _ANY_NAME = "line *", "*"  # for differences that are too many to list
 _MOST_NAMES = 20
-_MOST_NAMED = 2000  # values, since finding a name is slow
+_MOST_NAMED = 2000
 _SHOWN = 160  # characters of a line
 _WORD = re.compile(r"[^\W\d]+")
 
@@ -83,6 +85,9 @@ class _Comparison:
         self._varying = ours.varying | theirs.varying
         self._pairing: Pairing = pair(*self._texts, ours.periodic | theirs.periodic, self._varying)
         self._error, self._found = TextError(), list[_Difference]()
+        # Our slots that either side knows to be noise.
+        self._left_out = ours.left_out.copy()
+        self._left_out[self._pairing.slots[0]] |= theirs.left_out[self._pairing.slots[1]]
         self._unrelated: set[int] = set()  # our lines that only stand where another one does
 
     def run(self) -> TextError:
@@ -167,7 +172,7 @@ class _Comparison:
             first, end = np.searchsorted(ours, self._ours.starts[line : line + 2])
             unequal[first:end] = False
         ours, theirs = ours[unequal], theirs[unequal]
-        left_out = self._noises[0].left_out[ours] | self._noises[1].left_out[theirs]
+        left_out = self._left_out[ours]
         self._note_ignored(ours[left_out])
         is_code = self._ours.is_code[ours] | self._theirs.is_code[theirs]
         for a, b in zip(ours[is_code & ~left_out], theirs[is_code & ~left_out], strict=True):
@@ -181,11 +186,9 @@ class _Comparison:
             self._ours.series[slots], return_index=True, return_counts=True
         )
         for slot, count in zip(slots[firsts][:_MOST_NAMES], counts.tolist(), strict=False):
-            name = self._ours.name_of(int(slot))
             kind = "times and ids" if self._ours.is_code[slot] else "timings"
-            self._error.ignored[kind if name.startswith("line ") else f"{kind} after '{name}'"] += (
-                count
-            )
+            label = self._ours.label_of(slot)
+            self._error.ignored[f"{kind} after '{label}'" if label else kind] += count
 
     def _compare_codes(self, a: int, b: int) -> None:
         mine, other = self._ours.slots[a], self._theirs.slots[b]
@@ -250,19 +253,23 @@ class _Comparison:
         error.is_close |= len(ours) > 1 and sorted(self._ours.slots[ours[:999]]) == sorted(
             self._theirs.slots[theirs[:999]]
         )
-        is_named = len(ours) <= _MOST_NAMED and np.diff(self._ours.starts).max() <= 100
-        for position, (a, b) in enumerate(zip(ours[:_MOST_NAMED], theirs, strict=False)):
-            self._found.append(_Difference((self._ours.line_of(a), self._theirs.line_of(b)), a))
-            error.is_close |= bool(
-                gaps[position] <= 3.5 * _unit(self._ours.slots[a], self._theirs.slots[b])
-            )
-            if is_named:
-                size = float(errors[position])
-                self._note_extent(
-                    self._ours.name_of(a), size if size < math.inf else self._ours.slots[a]
-                )
-        if not is_named:
-            self._note_extent(EVERYTHING, float(errors.max()))
+        lines = self._ours.lines_of(ours)
+        for n in np.unique(lines, return_index=True)[1][:MOST_LINES]:
+            self._found.append(_Difference((lines[n], self._theirs.line_of(theirs[n])), ours[n]))
+        for a, b, gap in zip(ours[:_MOST_NAMED], theirs, gaps, strict=False):
+            error.is_close |= bool(gap <= 3.5 * _unit(self._ours.slots[a], self._theirs.slots[b]))
+
+        # Finding a name is slow, so a long row has one name, and so has a series in a long text.
+        is_long = len(ours) > _MOST_NAMED
+        groups = self._ours.series[ours] if is_long else ours
+        in_long_row = np.diff(self._ours.starts)[lines] > 100
+        groups = np.where(in_long_row, self._ours.starts[lines], groups)
+        for group in group_positions(groups):
+            slot, size = ours[group[0]], float(errors[group].max())
+            name = self._ours.label_of(slot)
+            if not name:
+                name = _ANY_LINE if is_long else f"line {self._ours.numbers[lines[group[0]]]}"
+            self._note_extent(name, size if size < math.inf else f"text: {self._ours.slots[slot]}")
 
     def _add_unsized(self, lines: tuple[int | None, int | None], slot: int | None = None) -> None:
         error = self._error
@@ -271,26 +278,33 @@ class _Comparison:
         if lines[0] is None:
             assert lines[1] is not None
             self._note_extent(f"line {self._theirs.numbers[lines[1]]} of the reference", "missing")
-        elif len(error.past) <= _MOST_NAMES:
-            self._note_extent(f"line {self._ours.numbers[lines[0]]}", self._without_noise(lines))
+        else:
+            self._note_extent(f"line {self._ours.numbers[lines[0]]}", self._without_noise(lines[0]))
 
-    def _without_noise(self, lines: tuple[int | None, int | None]) -> str:
+    def _without_noise(self, line: int) -> str:
         """Spell our line so that the next run will spell it alike."""
-        assert lines[0] is not None
-        slots = self._ours.slots_of(lines[0])
-        noisy = self._noises[0].left_out.copy()
-        ours, theirs = self._pairing.slots
-        first, end = np.searchsorted(ours, [slots.start, slots.stop])
-        noisy[ours[first:end]] |= self._noises[1].left_out[theirs[first:end]]
-        values = (" # " if noisy[n] else f" {self._ours.slots[n]} " for n in slots)
-        spelled = re.sub(SLOT, lambda _: next(values), self._ours.wordings[lines[0]])
-        return f"text: {' '.join(spelled.split())[:_SHOWN]}"
+        values = []
+        for slot in self._ours.slots_of(line):
+            is_noise = self._left_out[slot] or is_marked(self._ours.slots[slot])
+            is_noise |= self._ours.is_code[slot] and not self._rules.compares_words
+            values.append("#" if is_noise else self._ours.slots[slot])
+        pieces = more_itertools.roundrobin(self._ours.wordings[line].split(SLOT), values)
+        return f"text: {' '.join(' '.join(pieces).split())}"
 
     def _note_extent(self, name: str, extent: Extent) -> None:
         past = self._error.past
-        if name not in past and len(past) >= _MOST_NAMES:
-            name, extent = EVERYTHING, extent if isinstance(extent, float) else math.inf
-        past[name] = worse(past.get(name), extent)
+        if name not in past and len(past) >= _MOST_NAMES and name.startswith("line "):
+            name = _ANY_LINE
+        elif name not in past and len(past) >= 10 * _MOST_NAMES:
+            name = _ANY_NAME
+        earlier = past.get(name)
+        if isinstance(extent, float):
+            if not isinstance(earlier, str):
+                past[name] = max(earlier or 0.0, extent)
+        elif isinstance(earlier, str) or len(extent) > _SHOWN:
+            past[name] = f"hash {digest([earlier, extent], 12)}"
+        else:
+            past[name] = extent
 
     def _shown(self, lines: tuple[int | None, int | None], slot: int | None) -> LineDifference:
         a, b = lines
@@ -298,13 +312,6 @@ class _Comparison:
         mine = None if a is None else self._ours.shown(a)
         other = None if b is None else self._theirs.shown(b)
         return _excerpt(number, mine, other, None if slot is None else self._ours.column_of(slot))
-
-
-def worse(first: Extent | None, second: Extent) -> Extent:
-    """Of two differences under one name, return the one that says more is wrong."""
-    if isinstance(first, float) and isinstance(second, float):
-        return max(first, second)
-    return first if isinstance(first, str) else second
 
 
 def _is_telling(token: str) -> bool:

@@ -145,8 +145,8 @@ def _note_moved_words(noise: TextNoise, other: Text, pairing: Pairing, with_numb
     unpaired = np.ones(len(text.slots), bool)
     unpaired[ours] = False
     doubtful = np.flatnonzero((moved | unpaired) & ~noise.left_out)
-    with_codes = np.searchsorted(text.starts, np.flatnonzero(moved & is_code), side="right") - 1
-    in_doubt = np.searchsorted(text.starts, doubtful, side="right") - 1
+    with_codes = text.lines_of(np.flatnonzero(moved & is_code))
+    in_doubt = text.lines_of(doubtful)
     for line in set(in_doubt.tolist()) & (spans.keys() | set(with_codes.tolist())):
         _note_dates_and_units(noise, line, spans.get(line, []), moved | unpaired)
 

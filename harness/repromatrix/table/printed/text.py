@@ -57,7 +57,11 @@ class Text:
     starts: Numbers
 
     def line_of(self, slot: int) -> int:
-        return int(np.searchsorted(self.starts, slot, side="right")) - 1
+        return int(self.lines_of(np.array(slot)))
+
+    def lines_of(self, slots: Numbers) -> Numbers:
+        lines: Numbers = np.searchsorted(self.starts, slots, side="right") - 1
+        return lines
 
     def slots_of(self, line: int) -> range:
         return range(self.starts[line], self.starts[line + 1])
@@ -78,11 +82,10 @@ class Text:
                 return value.start()
         return 0
 
-    def name_of(self, slot: int) -> str:
-        """Name a value by the words before it, such as `val loss`, or else by its line."""
-        line = self.line_of(slot)
-        labels = _LABEL.findall(self.lines[line][: self.column_of(slot)][-200:])
-        return labels[-1] if labels else f"line {self.numbers[line]}"
+    def label_of(self, slot: int) -> str | None:
+        """Return the last words before a value in its line, such as `val loss`."""
+        labels = _LABEL.findall(self.lines[self.line_of(slot)][: self.column_of(slot)])
+        return labels[-1][-60:] if labels else None
 
     def step_of(self, line: int) -> str | None:
         """Return the line's first number if it is a whole one, as a step or an epoch is."""
