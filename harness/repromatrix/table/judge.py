@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from repromatrix.model import Divergence, Result
+from repromatrix.store.records import read_stored
 from repromatrix.store.traces import Trace, read_stored_trace
 from repromatrix.table.layers.compare import TraceComparison, compare_traces, with_trace
 from repromatrix.table.settings import with_settings
@@ -49,6 +50,9 @@ class TraceJudge:
         traced = self.compare(ours, theirs, repeat, their_repeat)
         if ours is theirs and not traced.fault:  # what is unknown is no disagreement of repeats
             traced.unknown = None
+        if traced.unknown and has_records and not records.differs:
+            # What a script happens to print does not stand in for the trace that was asked for.
+            has_records = bool(read_stored(self._root, ours, repeat).named().series)
         found = with_trace(records if has_records else None, traced, tolerance)
         is_tf32 = traced.is_tf32 if traced.points else None
         return with_settings(found, ours.observed, theirs.observed, is_tf32)
