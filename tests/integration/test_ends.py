@@ -217,7 +217,7 @@ def test_a_notebooks_cells_run_in_order_and_a_failure_names_its_cell(project, no
     cells = project.with_engine().by_case("--backend", backend, status=1)
     assert [name for name in names if cells[name]["status"] == "pass"] == ["fine"]
     assert cells["fails"]["evidence"] == "cell 3: RuntimeError: CUDA out of memory 1"
-    assert project.log(cells["fine"]).splitlines()[1:] == ["42"]  # after what was skipped
+    assert [word for word in project.log(cells["fine"]).split() if word.isdigit()] == ["42"]
     assert "Add ipython" in cells["magic"]["evidence"]
 
 

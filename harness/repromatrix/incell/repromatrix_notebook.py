@@ -28,7 +28,8 @@ _INSTALL_LINE = re.compile(rf"(?mx)^(?P<indent>[ \t]*)[%!]\ *{_INSTALL}$")
 # Quoted text and here-documents are matched too, so that nothing in them is taken for a command.
 _TEXT = r"""  "[^"\n]*" | '[^'\n]*' | <<-?\ *["']?(?P<end>\w+)(?s:.*?)^\s*(?P=end)$  """
 _INSTALL_COMMAND = re.compile(
-    rf"(?mx){_TEXT}|(?P<before>(?:^|[;&|(]|\b(?:then|else|do)\ )[ \t]*[%!]?\ *)(?P<command>{_INSTALL})"
+    rf"(?mx){_TEXT}|"
+    rf"(?P<before>(?:^|[;&|(]|\b(?:then|else|do)\ )[ \t]*[%!]?\ *)(?P<command>{_INSTALL})"
 )
 _MAGIC = re.compile(r"(?m)^\s*(\w+ *= *)?[%!]")
 
