@@ -264,3 +264,16 @@ def test_each_result_past_tolerance_is_named_even_beside_a_long_series():
     past = judge(run(1.5, 0.505), run(1.0, 0.5)).past_tolerance
     assert past.keys() == {"stdout: train loss", "stdout: line *", "stdout: acc"}
     assert past["stdout: acc"] == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_result_that_wobbles_only_now_and_then_is_judged_with_its_series(seed):
+    chance = random.Random(seed)
+
+    def run(shift=0):
+        counts = (9000 + shift + (chance.random() < 0.15) * 3 for _ in range(100))
+        return "\n".join(f"correct {count} of 10000" for count in counts)
+
+    controls = {"fast": run(), "plain": [run() for _ in range(4)]}
+    assert judge(run(), run(), **controls).verdict == "within"
+    assert judge(run(90), run(), **controls).verdict == "diverged"

@@ -76,8 +76,9 @@ def _about_outputs(table: Table) -> Iterator[str]:
             unrecorded.append(name)
         found = [row.divergence for row in rows if row.divergence and row.divergence.control_runs]
         if wobble := max((d.noise or 0 for d in found), default=0):
+            size = "more than its own size" if wobble >= 1 else f"{wobble:.0e} of its size"
             yield (
-                f"In {name}, a result varies by {wobble:.0e} from run to run, so only a change of "
+                f"In {name}, a result varies from run to run by {size}, so only a change of "
                 "several times that would show in it."
             )
     if unrecorded:

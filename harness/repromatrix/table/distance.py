@@ -16,6 +16,7 @@ Pieces = Callable[[], Iterator[tuple[Numbers, Numbers]]]
 
 ELEMENT_FACTOR = 200  # one element may be off by this many tolerances
 WOBBLE_FACTOR = 4  # a result may be off by this many times the range of its own runs
+_STEPS_AHEAD = 5
 _MASK_GAP = 30  # how far a mask stands above the values beside it
 _LIMITS = np.array([2.0**15, 2.0**16, 2.0**31, 2.0**32, 2.0**63])  # of types, used as masks
 
@@ -46,6 +47,16 @@ class _Sums:
     def add(self, gap: Numbers, size: Numbers) -> None:
         self.error, self.size = np.hypot(self.error, _norms(gap)), np.hypot(self.size, _norms(size))
         self.nonzero += np.count_nonzero(size, axis=1)
+
+
+def largest_so_far(wobbles: Numbers) -> Numbers:
+    """A few runs may show no wobble at one step. But noise only grows, so its earlier steps count.
+
+    So do the next few, in case the noise sets in sooner.
+    """
+    ahead = np.minimum(np.arange(len(wobbles)) + _STEPS_AHEAD, len(wobbles) - 1)
+    largest: Numbers = np.maximum.accumulate(wobbles)[ahead]
+    return largest
 
 
 def measure(

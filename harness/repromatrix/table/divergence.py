@@ -13,7 +13,13 @@ from repromatrix.files import digest
 from repromatrix.model import Divergence, Extent
 from repromatrix.store.records import Controls, Records
 from repromatrix.store.series import Header, Numbers, Series, group_positions
-from repromatrix.table.distance import ELEMENT_FACTOR, WOBBLE_FACTOR, Precision, measure
+from repromatrix.table.distance import (
+    ELEMENT_FACTOR,
+    WOBBLE_FACTOR,
+    Precision,
+    largest_so_far,
+    measure,
+)
 from repromatrix.table.printed.compare import PRINTED, TextError, TextRules, compare_exactly
 from repromatrix.table.printed.noise import is_scaled
 from repromatrix.table.printed.records import STREAMS, compare_text
@@ -233,13 +239,10 @@ def _excuse_noise(error: SeriesError, controls: Controls, tolerance: Tolerance) 
     if not distances:
         return
     excused, wobbles = steps["past"].copy(), {}
-    for measure_name in ("rel_l2", "max_abs"):
-        wobble = np.nan_to_num(np.max([d[measure_name] for d in distances], axis=0), posinf=0)
-        wobbles[measure_name] = wobble
-    # A few runs may show too little of one step's wobble, but not of the whole series.
-    growth = np.maximum(np.median(wobbles["rel_l2"]) / np.fmax(wobbles["rel_l2"], 1e-300), 1)
-    for measure_name, wobble in wobbles.items():
-        excused &= steps[measure_name] <= WOBBLE_FACTOR * wobble * growth
+    for column in ("rel_l2", "max_abs"):
+        widest = np.max([distance[column] for distance in distances], axis=0)
+        wobbles[column] = largest_so_far(np.nan_to_num(widest, posinf=0))
+        excused &= steps[column] <= WOBBLE_FACTOR * wobbles[column]
     if excused.any():
         steps["past"] &= ~excused
         error.wobble = max(error.wobble, float(wobbles["rel_l2"][excused].max()))

@@ -13,9 +13,11 @@ import numpy as np
 
 from repromatrix.model import CLOCK_SHIFT
 from repromatrix.store.series import Numbers, group_positions
+from repromatrix.table.distance import largest_so_far
 from repromatrix.table.printed.pairing import Pairing, pair
 from repromatrix.table.printed.text import SLOT, Text, is_whole, last_digit
 
+_LEAST_BARE_SERIES = 8
 # A timing's unit goes with it, though the control run may not have changed that.
 _UNIT = re.compile(r"[nuµμm]?s|(?:milli|micro|nano|m)?sec(?:ond)?s?|m|min(?:ute)?s?|h|hours?")
 
@@ -89,7 +91,8 @@ def measure_noise(text: Text, fast: Sequence[tuple[int, Text]], plain: Sequence[
         low = np.where(is_near, np.fmin(low, values), low)
         high = np.where(is_near, np.fmax(high, values), high)
     with np.errstate(invalid="ignore"):
-        noise.wobble = _pooled(text, np.nan_to_num(high - low, posinf=0))
+        wobble = np.nan_to_num(high - low, posinf=0)
+    noise.wobble = _pooled(text, np.where(noise.left_out, 0, wobble))
     return noise
 
 
@@ -178,7 +181,11 @@ def _note_dates_and_units(noise: TextNoise, line: int, spans: list[range], moved
 
 
 def _extend_to_series(noise: TextNoise, fast: Numbers, pairing: Pairing) -> None:
-    """In a series of timings, also leave out those that stalled, or that the fast run lacks."""
+    """Let most of a series decide, where one number alone may mislead.
+
+    A timing may have stalled, or be missing from the fast run. And a result that jumps about may
+    look like a timing by chance.
+    """
     text, size = noise.text, len(fast)
     is_reached = np.zeros(size, bool)
     is_reached[pairing.slots[0]] = True
@@ -186,22 +193,23 @@ def _extend_to_series(noise: TextNoise, fast: Numbers, pairing: Pairing) -> None
     left_out = np.bincount(text.series[is_reached & noise.left_out], minlength=size)
     with np.errstate(invalid="ignore"):
         moved_far = np.abs(fast - text.values) > 0.2 * np.abs(text.values)
+    jumping = np.bincount(text.series[moved_far & ~noise.left_out], minlength=size)
     noise.left_out |= (~is_reached | moved_far) & (2 * left_out > reached)[text.series]
+    noise.left_out &= text.is_code | (jumping <= np.maximum(left_out, 2))[text.series]
 
 
 def _pooled(text: Text, wobble: Numbers) -> Numbers:
-    """A few runs may show too little of one number's wobble, but not of its whole series.
-
-    The series lends its typical relative wobble, so a large member hides nothing.
-    """
+    """Lend each number the wobble of its series, in size and in proportion, whichever is less."""
     if not wobble.any():
         return wobble
     sizes = np.nan_to_num(np.abs(text.values), posinf=0)
-    relative = wobble / np.where(sizes > 0, sizes, np.inf)
     pooled = wobble.copy()
     for slots in group_positions(text.series):
-        moving = slots[wobble[slots] > 0]
-        if len(moving) >= 3:
-            typical = np.median(relative[moving]) * sizes[slots]
-            pooled[moving] = np.maximum(wobble[slots], typical)[wobble[slots] > 0]
+        has_words = any(map(str.isalpha, text.wordings[text.line_of(slots[0])]))
+        # A few bare numbers under each other may be quite different things.
+        if wobble[slots].any() and (has_words or len(slots) >= _LEAST_BARE_SERIES):
+            divisors = np.where(sizes[slots] > 0, sizes[slots], np.inf)
+            in_proportion = largest_so_far(wobble[slots] / divisors) * sizes[slots]
+            in_proportion[sizes[slots] == 0] = np.inf
+            pooled[slots] = np.minimum(largest_so_far(wobble[slots]), in_proportion)
     return pooled
