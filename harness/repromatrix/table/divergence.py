@@ -20,8 +20,9 @@ from repromatrix.table.distance import (
     largest_so_far,
     measure,
 )
-from repromatrix.table.printed.compare import PRINTED, TextError, TextRules, compare_exactly
+from repromatrix.table.printed.compare import TextError, TextRules, compare_exactly
 from repromatrix.table.printed.noise import is_scaled
+from repromatrix.table.printed.numbers import PRINTED
 from repromatrix.table.printed.records import STREAMS, compare_text
 
 Tolerance = float | dict[str, float] | None
@@ -173,15 +174,15 @@ def _printed_error(
     cell: Records, reference: Records, series: Series, tolerance: Tolerance, ignore: Sequence[str]
 ) -> SeriesError:
     header = series.header()
+    allowed = _tolerance_for(header, tolerance)
     rules = TextRules(
-        tolerance=_tolerance_for(header, tolerance),
+        tolerance=PRINTED.tolerance if allowed is None else allowed,
         tolerates_whole_numbers=_is_named(header, tolerance),
         compares_words=not header.is_numbers_only,
         is_log=header.is_numbers_only and header.name == "stderr",
     )
     text = compare_text((cell, reference), header, rules, ignore)
-    limit = PRINTED.tolerance if rules.tolerance is None else rules.tolerance
-    steps = _text_row(0, series, text, limit, bool(text.lines))
+    steps = _text_row(0, series, text, rules.tolerance, bool(text.lines))
     ignored = {f"{kind} in {header.label}": count for kind, count in text.ignored.items()}
     nan_line = text.nan_line if header.name in STREAMS else None
     return SeriesError(header.label, steps, None, {0: text}, ignored, text.wobble, nan_line)

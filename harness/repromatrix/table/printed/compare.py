@@ -1,10 +1,9 @@
-"""Judging two texts: words as words, and each number on its own, to the digits that it has."""
+"""Comparing two texts line by line, and naming what differs beyond their noise."""
 
 import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import more_itertools
@@ -13,13 +12,12 @@ import numpy as np
 from repromatrix.files import digest
 from repromatrix.model import Extent, LineDifference
 from repromatrix.store.series import Numbers, group_positions
-from repromatrix.table.distance import WOBBLE_FACTOR, Precision
+from repromatrix.table.distance import WOBBLE_FACTOR
 from repromatrix.table.printed.noise import TextNoise
+from repromatrix.table.printed.numbers import Side, judge_numbers
 from repromatrix.table.printed.pairing import Pairing, Rewording, pair
 from repromatrix.table.printed.text import SLOT, is_marked, is_whole, last_digit, unmarked
 
-# The type behind a printed number is not known, and float32 is the usual one.
-PRINTED = Precision(5e-6, 2.5e-7, 1e-21)
 MOST_LINES = 3
 _ANY_LINE, _ANY_NAME = "line *", "*"  # for differences that are too many to list
 _MOST_NAMES = 20
@@ -32,7 +30,7 @@ _WORD = re.compile(r"[^\W\d]+")
 class TextRules:
     """Says how strictly a text is compared."""
 
-    tolerance: float | None = None
+    tolerance: float
     tolerates_whole_numbers: bool = False
     compares_words: bool = True
     is_log: bool = False  # libraries write here too, and add or drop notices between releases
@@ -201,23 +199,16 @@ class _Comparison:
 
     def _compare_numbers(self, ours: Numbers, theirs: Numbers) -> None:
         error, rules = self._error, self._rules
-        written = self._ours.slots[ours], self._theirs.slots[theirs]
-        a, b = self._ours.values[ours], self._theirs.values[theirs]
-        gaps, relative, is_exact = _errors(a, b, written)
+        gaps, relative, past = judge_numbers(
+            Side.of(self._ours, ours),
+            self._theirs,
+            theirs,
+            rules.tolerance,
+            rules.tolerates_whole_numbers,
+        )
         if not gaps.any():
             return
         error.differs = True
-        allowed = PRINTED.tolerance if rules.tolerance is None else rules.tolerance
-        is_exact &= not rules.tolerates_whole_numbers
-        if allowed:
-            relative[_is_around_zero(a, b, written)] = 0
-            suspects = np.flatnonzero((relative > allowed) & ~is_exact)
-            rounded = _is_rounding(*(side[suspects] for side in (a, b, *written)))
-            relative[suspects[rounded]] = 0
-            suspects = np.flatnonzero((relative > allowed) & ~is_exact)
-            relative[suspects[self._is_cancellation(theirs[suspects], gaps[suspects])]] = 0
-        past = (relative > allowed) | is_exact if allowed else gaps > 0
-
         wobble = np.maximum(self._noises[0].wobble[ours], self._noises[1].wobble[theirs])
         excused = past & (gaps <= WOBBLE_FACTOR * wobble)
         if excused.any():
@@ -226,21 +217,6 @@ class _Comparison:
         error.max_abs = max(error.max_abs, float(gaps.max()))
         past &= ~excused
         self._note_past(ours[past], theirs[past], relative[past], gaps[past])
-
-    def _is_cancellation(self, slots: Numbers, gaps: Numbers) -> Numbers:
-        """A small element of a computed array carries the rounding error of its usual ones."""
-        text, found = self._theirs, np.zeros(len(slots), bool)
-        # However large the others are, they excuse no more than this.
-        small = gaps <= np.maximum(1e-3 * np.abs(text.values[slots]), 5e-5)
-        usual: dict[int, float] = {}
-        for position in np.flatnonzero(small) if "[" in "".join(set(text.wordings)) else ():
-            line = text.line_of(slots[position])
-            if line not in usual:
-                row = text.slots_of(line) if "[" in text.wordings[line] else range(0)
-                sizes = sorted(abs(text.values[n]) for n in row if "." in text.slots[n])
-                usual[line] = sizes[(len(sizes) - 1) // 2] if sizes else 0
-            found[position] = gaps[position] <= PRINTED.tolerance * usual[line]
-        return found
 
     def _note_past(self, ours: Numbers, theirs: Numbers, errors: Numbers, gaps: Numbers) -> None:
         if not len(ours):
@@ -316,53 +292,6 @@ class _Comparison:
 
 def _is_telling(token: str) -> bool:
     return token == SLOT or token[0].isalnum()
-
-
-def _errors(a: Numbers, b: Numbers, written: Sequence[Numbers]) -> tuple[Numbers, Numbers, Numbers]:
-    """Return the absolute and the relative errors, and where two whole numbers differ."""
-    with np.errstate(all="ignore"):
-        is_same = (a == b) | (np.isnan(a) & np.isnan(b))
-        gaps = np.where(is_same, 0, np.nan_to_num(np.abs(a - b), nan=math.inf, posinf=math.inf))
-        is_exact = np.zeros(len(a), bool)
-        for n in np.flatnonzero((a == np.floor(a)) & (b == np.floor(b))):
-            mine, other = written[0][n], written[1][n]
-            # A float cannot tell long ids apart, so their digits are compared.
-            if is_whole(mine) and is_whole(other) and (gaps[n] or abs(a[n]) > 2**53):
-                is_exact[n], gaps[n] = True, max(gaps[n], 1)
-        relative = gaps / np.where(b == 0, 1, np.abs(b))
-    return gaps, np.nan_to_num(relative, nan=math.inf, posinf=math.inf), is_exact
-
-
-def _is_around_zero(a: Numbers, b: Numbers, written: Sequence[Numbers]) -> Numbers:
-    """Mark what rounding leaves of a zero. Smaller numbers, and settings like 1e-8, are meant."""
-    low, high = np.sort(np.abs([a, b]), axis=0)
-    found: Numbers = (high < PRINTED.noise_below) & ((low == 0) | (low >= PRINTED.noise_above))
-    for n in np.flatnonzero(found):
-        found[n] = not (_digits(written[0][n]) == _digits(written[1][n]) == 1)
-    return found
-
-
-def _is_rounding(a: Numbers, b: Numbers, ours: Numbers, theirs: Numbers) -> Numbers:
-    """Whether one value could have been printed as both. 0.5 and 0.6 say too little for that."""
-    found = np.zeros(len(a), bool)
-    with np.errstate(all="ignore"):
-        # Reading digits is slow, so first see whether either value is round enough for its gap.
-        gaps = np.abs(a - b)
-        in_units = np.array([a, b]) / 10 ** np.ceil(np.log10(0.999 * gaps))
-        is_round = (np.abs(in_units - np.round(in_units)) < 1e-3).any(axis=0)
-    for n in np.flatnonzero(is_round).tolist():
-        mine, other = ours[n], theirs[n]
-        units = last_digit(mine), last_digit(other)
-        if 2 * gaps[n] <= sum(units) * 1.001 and not (is_whole(mine) or is_whole(other)):
-            is_setting = "e" in mine.lower() and _digits(mine) == _digits(other) == 1
-            is_precise = abs(a[n]) >= 99.5 * max(units) or max(units) < 1.1e-4
-            found[n] = is_precise and not is_setting
-    return found
-
-
-def _digits(number: str) -> int:
-    """Count the digits between the first and the last that are not zero."""
-    return len(re.sub(r"\D", "", number.lower().partition("e")[0]).strip("0"))
 
 
 def _unit(mine: str, other: str) -> float:
