@@ -13,9 +13,16 @@ from repromatrix.files import digest
 from repromatrix.model import Divergence, Extent
 from repromatrix.store.records import Controls, Records
 from repromatrix.store.series import Header, Numbers, Series, group_positions
-from repromatrix.table.distance import ELEMENT_FACTOR, WOBBLE_FACTOR, Precision, measure
-from repromatrix.table.printed.compare import PRINTED, TextError, TextRules, compare_exactly
+from repromatrix.table.distance import (
+    ELEMENT_FACTOR,
+    WOBBLE_FACTOR,
+    Precision,
+    largest_so_far,
+    measure,
+)
+from repromatrix.table.printed.compare import TextError, TextRules, compare_exactly
 from repromatrix.table.printed.noise import is_scaled
+from repromatrix.table.printed.numbers import PRINTED
 from repromatrix.table.printed.records import STREAMS, compare_text
 
 Tolerance = float | dict[str, float] | None
@@ -167,15 +174,15 @@ def _printed_error(
     cell: Records, reference: Records, series: Series, tolerance: Tolerance, ignore: Sequence[str]
 ) -> SeriesError:
     header = series.header()
+    allowed = _tolerance_for(header, tolerance)
     rules = TextRules(
-        tolerance=_tolerance_for(header, tolerance),
+        tolerance=PRINTED.tolerance if allowed is None else allowed,
         tolerates_whole_numbers=_is_named(header, tolerance),
         compares_words=not header.is_numbers_only,
         is_log=header.is_numbers_only and header.name == "stderr",
     )
     text = compare_text((cell, reference), header, rules, ignore)
-    limit = PRINTED.tolerance if rules.tolerance is None else rules.tolerance
-    steps = _text_row(0, series, text, limit, bool(text.lines))
+    steps = _text_row(0, series, text, rules.tolerance, bool(text.lines))
     ignored = {f"{kind} in {header.label}": count for kind, count in text.ignored.items()}
     nan_line = text.nan_line if header.name in STREAMS else None
     return SeriesError(header.label, steps, None, {0: text}, ignored, text.wobble, nan_line)
@@ -233,13 +240,10 @@ def _excuse_noise(error: SeriesError, controls: Controls, tolerance: Tolerance) 
     if not distances:
         return
     excused, wobbles = steps["past"].copy(), {}
-    for measure_name in ("rel_l2", "max_abs"):
-        wobble = np.nan_to_num(np.max([d[measure_name] for d in distances], axis=0), posinf=0)
-        wobbles[measure_name] = wobble
-    # A few runs may show too little of one step's wobble, but not of the whole series.
-    growth = np.maximum(np.median(wobbles["rel_l2"]) / np.fmax(wobbles["rel_l2"], 1e-300), 1)
-    for measure_name, wobble in wobbles.items():
-        excused &= steps[measure_name] <= WOBBLE_FACTOR * wobble * growth
+    for column in ("rel_l2", "max_abs"):
+        widest = np.max([distance[column] for distance in distances], axis=0)
+        wobbles[column] = largest_so_far(np.nan_to_num(widest, posinf=0))
+        excused &= steps[column] <= WOBBLE_FACTOR * wobbles[column]
     if excused.any():
         steps["past"] &= ~excused
         error.wobble = max(error.wobble, float(wobbles["rel_l2"][excused].max()))
