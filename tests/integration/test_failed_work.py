@@ -90,7 +90,7 @@ def test_an_operation_of_mxnet_that_nobody_waits_for(project):
     start = "import mxnet as mx\nx = mx.nd.random.normal(0, -1, (2, 2))\n"
     project.scripts(lost=start, handled=start + "try: x.asnumpy()\nexcept mx.MXNetError: pass")
     project.matrix(
-        "stacks: {s: {python: 3.7, as_of: 2022-06-01, packages: {mxnet: [1.6.0, 1.9.1]}}}\n",
+        "stacks: {s: {python: 3.7, as_of: 2022-06-01, packages: {mxnet: [1.8.0, 1.9.1]}}}\n",
         "cases: {lost: {run: lost.py}, handled: {run: handled.py}}",
     )
     cells = project.run(status=1)
