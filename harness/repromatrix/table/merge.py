@@ -145,7 +145,15 @@ def _latest(
 
 
 def runs_differently(before: Case, after: Case) -> bool:
-    return any(getattr(before, key) != getattr(after, key) for key in _DECISIVE)
+    for key in _DECISIVE:
+        # A stored case says nothing of a setting that its release lacked.
+        if key == "seed" and key not in before.model_fields_set:
+            continue
+        if key == "outputs" and not (before.outputs or after.outputs):
+            continue
+        if getattr(before, key) != getattr(after, key):
+            return True
+    return False
 
 
 def what_changed(old: Shard, new: Shard, case: str) -> str | None:
