@@ -19,3 +19,4 @@ BACKENDS = {
     ),
 }
 AUTO = "auto"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -13,7 +13,6 @@ from repromatrix.errors import HarnessError
 from repromatrix.frameworks import frameworks
 from repromatrix.model import FrozenModel, Mount, Variant
 
-SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 Write = Callable[[bytes, bool], None]  # takes output, and whether it is standard output
 
 
@@ -87,7 +86,8 @@ class Process(Protocol):
 class Backend(Protocol):
     """Runs cells' commands in one way, and holds all that is particular to that way.
 
-    A backend that derives from this class may leave out the last six methods.
+    A backend that derives from this class may leave out the last seven methods.
+    The first of them is needed unless it `sees_host`.
     """
 
     name: str
@@ -113,6 +113,10 @@ class Backend(Protocol):
 
     def interact(self, runtime: Runtime, launch: Launch) -> int:
         """Run the command on our own terminal or pipes, and return its exit status."""
+
+    def start_build(self, prefixes: Sequence[Path], launch: Launch, write: Write) -> Process:
+        """Start a source package's build, which can also read these prefixes."""
+        raise NotImplementedError
 
     def diagnose(self) -> Iterator[Diagnosis]:
         return iter(())

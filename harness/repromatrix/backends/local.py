@@ -16,9 +16,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from repromatrix.backends import read_only
+from repromatrix.backends import SYSTEM_PATH, read_only
 from repromatrix.backends.base import (
-    SYSTEM_PATH,
     Backend,
     Launch,
     Process,

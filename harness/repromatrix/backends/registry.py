@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from repromatrix.backends import AUTO, BACKENDS
 from repromatrix.backends.base import Backend
 from repromatrix.backends.reaper import Reaper
+from repromatrix.environments import build_backend
 from repromatrix.errors import HarnessError
 from repromatrix.model import Variant
 
@@ -42,13 +43,15 @@ class Backends:
                 return name
         with self._guard:
             if asked not in self._chosen:
-                self._chosen[asked] = self._first_that_works() if asked == AUTO else asked
+                self._chosen[asked] = self.first_that_works() if asked == AUTO else asked
                 self._chosen.setdefault(self._chosen[asked], self._chosen[asked])  # said just once
                 if asked != AUTO:
                     self._say(f"backend: {asked}, as asked")
+            # So that an engine which stops answering cannot move a build to this host.
+            build_backend.name = self._chosen[asked]
             return self._chosen[asked]
 
-    def _first_that_works(self) -> str:
+    def first_that_works(self) -> str:
         why = "it is ready"
         for name, entry in BACKENDS.items():
             try:

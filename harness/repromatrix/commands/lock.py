@@ -6,7 +6,12 @@ from typing import Annotated
 import typer
 
 from repromatrix.commands.console import showing_progress
-from repromatrix.commands.options import DEFAULT_MATRIX, MatrixOption
+from repromatrix.commands.options import (
+    DEFAULT_BACKEND,
+    DEFAULT_MATRIX,
+    BackendOption,
+    MatrixOption,
+)
 from repromatrix.commands.variants import report_variants
 from repromatrix.environments.agreement import disagreement
 from repromatrix.environments.provider import ensure_locked, open_matrix
@@ -19,6 +24,7 @@ def command(
     upgrade: Annotated[
         bool, typer.Option("--upgrade", help="Ignore the locked versions, and resolve again.")
     ] = False,
+    backend: BackendOption = DEFAULT_BACKEND,  # which takes effect as it is parsed
 ) -> None:
     """Choose every variant's package versions, and write them to the lock file."""
     matrix, lock = open_matrix(file, upgrade=upgrade, for_any_host=True)

@@ -8,12 +8,19 @@ from typing import Annotated
 import typer
 
 from repromatrix.backends import AUTO, BACKENDS
+from repromatrix.environments import build_backend
 from repromatrix.errors import UsageError
 from repromatrix.store.runs import Store
 
 DEFAULT_MATRIX = Path("matrix.yaml")
 BackendChoice = Enum("BackendChoice", {name: name for name in (AUTO, *BACKENDS)}, type=str)  # type: ignore[misc]
 DEFAULT_BACKEND = BackendChoice(AUTO)
+
+
+def _build_sources_there(backend: str) -> str:
+    build_backend.name = BackendChoice(backend).value
+    return backend
+
 
 MatrixOption = Annotated[
     Path, typer.Option("-f", "--file", metavar="MATRIX", help="The matrix file.")
@@ -32,7 +39,10 @@ RequireOption = Annotated[
 ]
 BackendOption = Annotated[
     BackendChoice,
-    typer.Option(help="How to start cells. auto picks the first backend that works here."),
+    typer.Option(
+        help="Where to run cells and build source packages. auto picks the first that works.",
+        callback=_build_sources_there,
+    ),
 ]
 TraceOption = Annotated[
     bool, typer.Option("--trace", help="Trace torch modules, to name the first one at fault.")

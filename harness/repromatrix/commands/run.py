@@ -26,6 +26,7 @@ from repromatrix.commands.options import (
     repeat_options,
 )
 from repromatrix.commands.report import emit
+from repromatrix.environments import build_backend
 from repromatrix.environments.provider import open_matrix
 from repromatrix.environments.request import requests_of
 from repromatrix.errors import UsageError
@@ -132,6 +133,7 @@ def command(
     with showing_progress() as progress:
         for assignment in assignments:
             options = assignment.options
+            build_backend.name = options.backend  # a resumed run keeps its own
             flags: dict[str, object] = {
                 "-f": file,
                 "--results": results,

@@ -27,6 +27,11 @@ class GitCheckout:
         described = _git(self.top, "describe", "--tags", "--always", "--long")
         return described + _git(self.top, "rev-parse", "--abbrev-ref", "HEAD")
 
+    def history(self) -> list[Path]:
+        """List what git needs to describe a commit. Its settings may hold a token."""
+        names = ("objects", "refs", "packed-refs", "shallow")
+        return [path for path in (self.common_folder / name for name in names) if path.exists()]
+
     def attach(self, copy: Path) -> None:
         """Make `copy` a work tree of the same history, with an index of its own.
 

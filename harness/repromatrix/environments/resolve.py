@@ -10,6 +10,7 @@ from pathlib import Path
 from repromatrix import offline
 from repromatrix.environments import conda
 from repromatrix.environments.build import EnvironmentSpec, built_prefix
+from repromatrix.environments.build_tools import COMPILERS
 from repromatrix.environments.contents import conda_distributions
 from repromatrix.environments.cuda_builds import resolve_for_cuda
 from repromatrix.environments.cuda_runtime import with_libraries
@@ -27,7 +28,6 @@ from repromatrix.versions import satisfies
 
 # Wheels expect these of the system (libgomp, libstdc++, libquadmath), and slim images lack them.
 _RUNTIME_LIBRARIES = ("libgcc-ng", "libstdcxx-ng", "libgomp")
-_COMPILERS = ("gxx 13.*",)
 
 
 def resolve(
@@ -46,7 +46,7 @@ def resolve(
     if gpu:
         locked = locked.model_copy(update={"conda": with_libraries(locked, gpu, seed)})
     needs_compiler = _needs_compiler(locked)
-    compilers = conda.solve(_COMPILERS, None, prefer=seed.compilers) if needs_compiler else ()
+    compilers = conda.solve(COMPILERS, None, prefer=seed.compilers) if needs_compiler else ()
     notes = (*locked.notes, *_conda_notes(request, locked))
     return locked.model_copy(update={"compilers": compilers, "notes": notes})
 

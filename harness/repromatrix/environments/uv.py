@@ -16,6 +16,7 @@ from repromatrix import offline
 from repromatrix.environments import uv_errors, uv_settings
 from repromatrix.environments.cache import FROM_INDEXES
 from repromatrix.environments.glibc import resolving_platform
+from repromatrix.environments.launcher import launcher_for, launcher_variables
 from repromatrix.environments.lock import IndexPackage
 from repromatrix.environments.pylock import Resolution, read_pylock, write_pylock
 from repromatrix.environments.request import PRE, EnvironmentRequest
@@ -68,10 +69,12 @@ class Uv:
     preferred: Mapping[str, str] = field(default_factory=dict)  # versions to keep where they fit
     settings: Mapping[str, Any] = field(default_factory=dict)  # laid over those for the indexes
     advice: str = ""  # what to try if its index fails
+    request: EnvironmentRequest | None = None  # without one, it builds no source package
 
     @classmethod
     def of(cls, request: EnvironmentRequest, prefix: Path) -> "Uv":
-        return cls(prefix / "bin" / "python", request.machine, request.option_lines())
+        python = prefix / "bin" / "python"
+        return cls(python, request.machine, request.option_lines(), request=request)
 
     def using(self, index: BuildIndex | None, names: Sequence[str]) -> "Uv":
         """Also offer the builds of these packages, and no others, from a framework's own index."""
@@ -140,8 +143,11 @@ class Uv:
     def _run(
         self, verb: str, flags: Sequence[str], files: dict[str, Sequence[str]]
     ) -> "subprocess.CompletedProcess[str]":
-        command = [find_uv_bin(), "pip", verb, "--python", str(self.python), "--color", "never"]
-        command += ["--config-file", "uv.toml"]
+        command = [find_uv_bin(), "pip", verb, "--color", "never", "--config-file", "uv.toml"]
+        if self.request:
+            command += ["--python", str(launcher_for(self.python))]
+        else:
+            command += ["--python", str(self.python), "--no-build"]
         # uv ignores --pre in a file, and its indexes are among the settings.
         command += ["--prerelease", "allow"] if PRE in self.options else []
         options = [line for line in self.options if not (line == PRE or INDEX_OPTION.match(line))]
@@ -158,11 +164,15 @@ class Uv:
         with tempfile.TemporaryDirectory(prefix="repromatrix-uv-") as folder:
             for name, text in written.items():
                 Path(folder, name).write_text(text, encoding="utf-8")
-            variables = uv_settings.variables()
+            variables, our_error = uv_settings.variables(), Path(folder, "error")
+            if self.request:
+                variables |= launcher_variables(self.python, self.request, our_error)
             try:
                 done = run_command([*command, *flags], cwd=folder, env=variables, timeout=DEADLINE)
             except subprocess.TimeoutExpired:
                 raise HarnessError(f"uv did not finish in {DEADLINE} s.") from None
+            if our_error.exists():
+                raise HarnessError(our_error.read_text("utf-8"))
         if done.returncode:
             raise self._failure(re.sub(r"(?m)^DEBUG .*\n", "", done.stderr))
         return done

@@ -50,5 +50,5 @@ def variables() -> dict[str, str]:
     # Keep uv's cache beside the environments, so that files are hard-linked and not copied.
     kept.setdefault("UV_CACHE_DIR", str(own_dir() / FROM_INDEXES))
     if offline.enabled:
-        kept |= {"UV_OFFLINE": "1", "PIP_NO_INDEX": "1"}  # an old setup.py may start pip itself
+        kept["UV_OFFLINE"] = "1"
     return kept | {"UV_PYTHON_DOWNLOADS": "never", "GIT_TERMINAL_PROMPT": "0"}

@@ -1,6 +1,7 @@
 """A cell's processes, found by a mark in their environment, so that detaching does not hide one."""
 
 import contextlib
+import getpass
 import os
 import re
 import signal
@@ -11,6 +12,13 @@ import psutil
 
 OWNER_VARIABLE = "REPROMATRIX_OWNER"
 _SIZE = re.compile(r"(\w+):\s+(\d+) kB")
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"user{os.getuid()}"
 
 
 class ProcessTree:

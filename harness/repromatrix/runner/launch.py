@@ -1,6 +1,5 @@
 """From a spec to the command that a backend starts: its arguments, variables and folders."""
 
-import getpass
 import json
 import os
 import shutil
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from repromatrix.backends.base import Backend, Launch, Runtime
 from repromatrix.errors import HarnessError
-from repromatrix.hosts.processes import OWNER_VARIABLE
+from repromatrix.hosts.processes import OWNER_VARIABLE, user_name
 from repromatrix.model import Gpu, Mount
 from repromatrix.runner.checkouts import COMMONPLACE, checked_out_packages, use_installed
 from repromatrix.runner.command import case_command, pytest_position
@@ -113,7 +112,7 @@ def _variables(
         "LANG": "C.UTF-8",
         **own,
         **dict.fromkeys(_THREAD_VARIABLES, str(spec.case.threads)),
-        **dict.fromkeys(("USER", "LOGNAME"), _user_name()),
+        **dict.fromkeys(("USER", "LOGNAME"), user_name()),
         "HOME": str(scratch / "home"),
         "TMPDIR": str(scratch / "tmp"),
         "PYTHONUNBUFFERED": "1",
@@ -136,13 +135,6 @@ def _variables(
         if path := ":".join(filter(None, (source.get(name) for source in sources))):
             variables[name] = path
     return variables
-
-
-def _user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return f"user{os.getuid()}"
 
 
 def write_incell(folder: Path) -> Path:

@@ -111,8 +111,7 @@ class SetResolver:
         return [release for release in self.releases(pin.name) if release.version in public]
 
     def _uv(self) -> Uv:
-        # Reading a source distribution's requirements would run its setup.py.
-        settings = {"no-build": True, "pip": {"python-version": self.python}}
+        settings = {"pip": {"python-version": self.python}}
         uv = Uv(Path(sys.executable), self.machine, self.options, settings=settings)
         return uv.using(self.own_index, self.own_index.names if self.own_index else ())
 

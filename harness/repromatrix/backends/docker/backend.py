@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from repromatrix.backends import SYSTEM_PATH
 from repromatrix.backends.base import (
-    SYSTEM_PATH,
     Backend,
     Diagnosis,
     Launch,
@@ -77,12 +77,15 @@ class DockerBackend(Backend):
     def require_ready(self) -> None:
         self._base()
 
-    def _try_base_image(self) -> dict[str, Any]:
-        """Return the base image, once a container from it has written to our files."""
+    def _fetch_base_image(self) -> dict[str, Any]:
         try:
-            image = fetch_image(self.engine.api, base_image())
+            return fetch_image(self.engine.api, base_image())
         except UnavailableError as error:
             raise HarnessError(f"{error} Check REPROMATRIX_BASE_IMAGE.") from None
+
+    def _try_base_image(self) -> dict[str, Any]:
+        """Return the base image, once a container from it has written to our files."""
+        image = self._fetch_base_image()
         proof = self._reaper.scratch / "shared"
         said = self._output(image["Id"], ["/bin/sh", "-c", ': > "$0"', str(proof)])[1]
         if not proof.exists():
@@ -163,6 +166,14 @@ class DockerBackend(Backend):
         return Container(
             self.engine, runtime.image_id, runtime.python, _mounting(runtime.folders, launch), write
         )
+
+    def start_build(self, prefixes: Sequence[Path], launch: Launch, write: Write) -> Process:
+        image = self._fetch_base_image()
+        # The image may have been chosen for a tool on its own PATH, such as nvcc.
+        path = launch.variables["PATH"].replace(SYSTEM_PATH, _variables(image)["PATH"])
+        launch = replace(launch, variables={**launch.variables, "PATH": path})
+        launch = _mounting([str(prefix) for prefix in prefixes], launch)
+        return Container(self.engine, image["Id"], launch.command[0], launch, write)
 
     def interact(self, runtime: Runtime, launch: Launch) -> int:
         assert runtime.image_id

@@ -1,0 +1,3 @@
+"""`--backend`, for the builds of source packages, which any resolution or install may start."""
+
+name = "auto"
