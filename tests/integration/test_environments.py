@@ -192,6 +192,16 @@ def test_two_distributions_that_own_one_file_are_reported(project, index):
     assert "net and net-fast both own 1 file, such as net/core.py" in project.run()[0]["notes"][0]
 
 
+def test_of_two_that_own_one_file_the_one_in_the_stack_wins(project, index):
+    # The dependency has more to install first, so that it would otherwise finish last.
+    padding = {f"a/{number}.py": "" for number in range(300)}
+    index.add("net", "1.0", ["web"], files={"z/core.py": "named = True"})
+    index.add("web", "1.0", files=padding | {"z/core.py": "named = False"})
+    project.scripts(c="from z import core; assert core.named")
+    stacks(project, s="packages: {net: any}")
+    assert outcome(project.run()[0]) == "pass"
+
+
 def write_package(project, value):
     project.write("lib/mine.py", f"value = {value}")
     project.write("lib/backend.py", BACKEND)

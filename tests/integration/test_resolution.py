@@ -2,11 +2,18 @@
 
 import json
 import platform
+import sys
+from pathlib import Path
 
 import pytest
 
+from repromatrix.environments.lock import IndexPackage
 from repromatrix.environments.provider import open_matrix
+from repromatrix.environments.pylock import Resolution
 from repromatrix.environments.request import requests_of
+from repromatrix.environments.uv import ResolverInput, Uv
+from repromatrix.environments.yanked import restore_yanked
+from repromatrix.errors import HarnessError
 from support.index import wheel
 from support.locks import lock, locked_versions, versions
 from support.project import outcome
@@ -171,6 +178,17 @@ def test_as_of_holds_for_build_tools_whatever_was_built_before(project, index):
         project.run("--where", f"as_of={year}-01-01")[0]["metrics"]["by"] for year in (2024, 2021)
     ]
     assert built_with == ["2.0", "1.0"]
+
+
+def test_an_outage_does_not_decide_whether_a_yanked_release_is_taken(index, monkeypatch):
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index.env["UV_DEFAULT_INDEX"])
+    uv, problem = Uv(Path(sys.executable), "x86_64"), ResolverInput(["gone"], as_of="2021-01-01")
+    resolution = Resolution({"gone": IndexPackage(name="gone", version="1.0")})
+    index.status = 503
+    with pytest.raises(HarnessError, match="503"):
+        restore_yanked(uv, problem, resolution)
+    index.status = 401  # uv may have a keyring, which we lack
+    assert "did not say" in restore_yanked(uv, problem, resolution).notes[0]
 
 
 def test_as_of_has_a_release_that_was_yanked_later_until_the_next_one(project, index):

@@ -81,7 +81,9 @@ class Index:
         """With `built_with`, a list of build tools, the release has a source and no wheel."""
         yanked, tools = options.pop("yanked", False), options.pop("built_with", None)
         made = sdist(name, version, tools) if tools else wheel(name, version, requires, **options)
-        filename, data = made
+        self.add_file(name, *made, day=day, section=section, yanked=yanked)
+
+    def add_file(self, name, filename, data, *, day="2020-01-01", section="simple", yanked=False):
         path = filename if section == "simple" else f"{section}/{filename}"
         self.files[path] = data
         entry = {"filename": filename, "url": f"{self.root}/files/{path}", "size": len(data)}

@@ -14,7 +14,7 @@ from repromatrix.commands.options import (
 )
 from repromatrix.commands.variants import report_variants
 from repromatrix.environments.agreement import disagreement
-from repromatrix.environments.provider import ensure_locked, open_matrix
+from repromatrix.environments.provider import ensure_locked, open_matrix, warn_of_sources
 from repromatrix.environments.request import EnvironmentRequest, requests_of
 from repromatrix.errors import HarnessError, UnavailableError
 
@@ -36,7 +36,10 @@ def command(
         stored = lock.contents.environments.get(request.key)
         usable = stored is not None and not disagreement(request, stored)
         try:
-            ensure_locked(lock, request, progress, upgrade=upgrade or bool(stored and not usable))
+            afresh = upgrade or bool(stored and not usable)
+            locked = ensure_locked(lock, request, progress, upgrade=afresh)
+            if locked == stored and not afresh:  # a new lock has had its warnings
+                warn_of_sources(request, locked, progress)
         except (HarnessError, UnavailableError) as error:
             if upgrade or not usable or isinstance(error, UnavailableError):
                 return error

@@ -19,6 +19,7 @@ def disagreement(request: EnvironmentRequest, locked: LockedEnvironment) -> str 
         *_of_index(request, locked),
         *_of_cuda(request, locked),
         *_of_folders(request, locked),
+        *_of_hashes(request, locked),
     )
     return next(iter(problems), None)
 
@@ -65,6 +66,16 @@ def _of_folders(request: EnvironmentRequest, locked: LockedEnvironment) -> Itera
             path = request.folder / folder / file
             if path.is_file() and file_digest(path) != sha256:
                 yield f"{folder}/{file} has changed since it was locked"
+
+
+def _of_hashes(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:
+    files = {package.name: package.files for package in locked.packages}
+    for line in request.hashed_lines(locked.python) if locked.python else ():
+        if line.algorithms != {"sha256"}:
+            continue  # a lock has no other kind
+        for file, sha256 in files.get(line.name, {}).items():
+            if not line.allows({"sha256": sha256}):
+                yield f"it has {file} with a hash that {line.place} does not list"
 
 
 def _of_cuda(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:

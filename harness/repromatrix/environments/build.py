@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from repromatrix.environments import cache
-from repromatrix.environments.contents import conda_files
+from repromatrix.environments.contents import conda_files, startup_files
 from repromatrix.environments.lock import CondaPackage, LockedEnvironment
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.files import cache_dir, digest, write_durably
@@ -74,14 +74,17 @@ def built_prefix(
 def _build(spec: EnvironmentSpec, prefix: Path) -> None:
     """A prefix holds its own path, so it is built in place and marked complete last."""
     # Imported here, so that a run whose environments are all built does not pay for uv and rattler.
-    from repromatrix.environments.install import install
+    from repromatrix.environments.install import install_conda, install_packages
 
     cache.remove_prefix(prefix)
     try:
-        install(spec.locked, spec.request, prefix)
-        _link_cuda_libraries(spec.locked, prefix)
-        if spec.has_bytecode:
+        install_conda(spec.locked, spec.request, prefix)
+        from_conda = startup_files(prefix)
+        install_packages(spec.locked, spec.request, prefix)
+        # A wheel may put files anywhere. If Python would load them, it must not start on this host.
+        if spec.has_bytecode and startup_files(prefix) == from_conda:
             _compile_bytecode(prefix)
+        _link_cuda_libraries(spec.locked, prefix)
         _make_read_only(prefix)
         write_durably(prefix / cache.COMPLETE, b"")
         prefix.chmod(0o555)

@@ -1,7 +1,6 @@
 """Writing a bundle. Wheels and conda packages go in as the index serves them, with their hashes."""
 
 import contextlib
-import re
 import shutil
 import tempfile
 import zipfile
@@ -26,7 +25,6 @@ from repromatrix.environments.uv import Uv
 from repromatrix.errors import HarnessError
 from repromatrix.files import BUNDLE_MARK, cache_dir, stream_digest, writing_durably
 from repromatrix.index.download import download
-from repromatrix.index.settings import chosen_indexes
 from repromatrix.store.runs import FORMAT
 
 
@@ -100,9 +98,7 @@ class BundleWriter:
     def _add_download(self, uv: Uv, name: str, location: str, sha256: str | None) -> str:
         if sha256 and sha256 in self.contents.files:
             return sha256
-        named = re.findall(r"https?://\S+", " ".join(uv.options))
-        own = [entry["url"] for entry in uv.settings.get("index", ())]
-        with download(location, sha256, [*own, *chosen_indexes(uv.options).all(), *named]) as file:
+        with download(location, sha256, uv.addresses()) as file:
             return self.add_file(name, file)
 
     def _add_built(

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 from collections.abc import Iterator
 from importlib.metadata import PathDistribution
@@ -34,10 +35,10 @@ def conda_distributions(prefix: Path) -> dict[str, tuple[str, str]]:
     }
 
 
-def overlaps(prefix: Path) -> list[str]:
-    """Return a warning for each pair of distributions that install different files at one path."""
+def shared_files(prefix: Path) -> dict[tuple[str, str], list[tuple[int, str]]]:
+    """List the sizes and paths of the files that two distributions own and differ in, by pair."""
     owners: dict[str, tuple[str, str]] = {}
-    shared: dict[tuple[str, str], list[tuple[int, str]]] = {}  # sizes and paths, by the pair
+    shared: dict[tuple[str, str], list[tuple[int, str]]] = {}
     # Only the real folder: `lib/python3.1` is a link to it in some builds.
     sites = {site.resolve() for site in prefix.glob("lib/python3*/site-packages")}
     for record in sorted(path for site in sites for path in site.glob("*.dist-info/RECORD")):
@@ -48,11 +49,28 @@ def overlaps(prefix: Path) -> list[str]:
             owner, content = owners.setdefault(row[0], (name, row[1]))
             if owner != name and content != row[1]:
                 shared.setdefault((owner, name), []).append((int(row[2] or 0), row[0]))
+    return shared
+
+
+def overlaps(prefix: Path) -> list[str]:
+    """Return a warning for each pair of distributions that install different files at one path."""
     return [
         f"{first} and {second} both own {count(len(files), 'file')}, such as "
-        f"{max(files)[1]}, and one silently wins. Leave one out with 'without'."
-        for (first, second), files in shared.items()
+        f"{max(files)[1]}, and only one's copy is there. Leave one out with 'without'."
+        for (first, second), files in shared_files(prefix).items()
     ]
+
+
+def startup_files(prefix: Path) -> dict[Path, tuple[int, int]]:
+    """Map what `python -I -S` may load from the prefix to its inode and its time of change."""
+    paths = [*prefix.glob("pyvenv.cfg")]
+    for pattern in ("*.cfg", "*.txt", "*._pth", "*/*"):
+        paths += prefix.glob(f"bin/{pattern}")
+    for parent, folders, files in os.walk(prefix / "lib"):
+        folders[:] = [name for name in folders if name != "site-packages"]
+        paths += (Path(parent, name) for name in files)
+    stats = {path: path.lstat() for path in paths}
+    return {path: (stat.st_ino, stat.st_mtime_ns) for path, stat in stats.items()}
 
 
 def declared_by_sources(prefix: Path, locked: LockedEnvironment) -> tuple[str, ...]:

@@ -11,23 +11,30 @@ from more_itertools import partition
 from repromatrix import offline
 from repromatrix.environments import conda
 from repromatrix.environments.bundle import Bundle, BundledEnvironment, current_bundle
-from repromatrix.environments.contents import declared_by_sources
+from repromatrix.environments.contents import declared_by_sources, shared_files
 from repromatrix.environments.glibc import installing_platform
 from repromatrix.environments.lock import IndexPackage, LockedEnvironment
-from repromatrix.environments.request import EnvironmentRequest
+from repromatrix.environments.request import EnvironmentRequest, name_of
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.environments.uv import Uv
 from repromatrix.errors import BuildFailedError, UnavailableError
 from repromatrix.files import digest
-from repromatrix.frameworks import framework_of
+from repromatrix.frameworks import framework_of, plain_name
 from repromatrix.locks import wait_for_lock
 
 
-def install(locked: LockedEnvironment, request: EnvironmentRequest, prefix: Path) -> None:
+def install_conda(locked: LockedEnvironment, request: EnvironmentRequest, prefix: Path) -> None:
+    files = []
+    if bundle := current_bundle():
+        _bundled(bundle, locked, request)  # an error that names the variant says more
+        files = [bundle.unpacked(package.sha256, package.file) for package in locked.conda]
+    conda.install(locked.conda, prefix, files)
+
+
+def install_packages(locked: LockedEnvironment, request: EnvironmentRequest, prefix: Path) -> None:
     if bundle := current_bundle():
         _from_bundle(bundle, locked, request, prefix)
         return
-    conda.install(locked.conda, prefix)
     uv = Uv.of(request, prefix)
     for source, packages in wheels_by_index(uv, locked):
         _install_wheels(source, packages)
@@ -68,6 +75,21 @@ def _install_wheels(uv: Uv, packages: Sequence[IndexPackage]) -> None:
         for line in sorted(package.line for package in packages if framework_of(package.name)):
             held.enter_context(wait_for_lock(f"{digest(line)}.download"))
         uv.install([package.line for package in packages], "--python-platform", platform)
+    for package in _overlapping(uv, packages):
+        uv.install([package.line], "--python-platform", platform, "--reinstall")
+
+
+def _overlapping(uv: Uv, packages: Sequence[IndexPackage]) -> list[IndexPackage]:
+    """List the packages that own the same files, with the one that must win last.
+
+    uv installs them all at once, so chance would decide. A package that the stack names wins over
+    one that is only a dependency.
+    """
+    assert uv.request
+    names = {name for pair in shared_files(uv.python.parents[1]) for name in pair}
+    named = {plain_name(name_of(line)) for line in uv.request.requirements}
+    overlapping = [package for package in packages if package.name in names]
+    return sorted(overlapping, key=lambda p: (plain_name(p.name) in named, p.name))
 
 
 def _install_sources(
@@ -87,7 +109,6 @@ def _from_bundle(
     bundle: Bundle, locked: LockedEnvironment, request: EnvironmentRequest, prefix: Path
 ) -> None:
     bundled = _bundled(bundle, locked, request)
-    conda.install(locked.conda, prefix, [bundle.unpacked(p.sha256, p.file) for p in locked.conda])
     folders = (bundle.unpacked(sha256, "a wheel").parent for sha256 in bundled.wheels)
     options = ["--no-index", *(f"--find-links {folder.as_uri()}" for folder in folders)]
     uv = replace(Uv.of(request, prefix), options=options)

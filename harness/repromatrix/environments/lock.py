@@ -63,6 +63,10 @@ class LockedEnvironment(FrozenModel):
     def build_index(self) -> BuildIndex | None:
         return BuildIndex(self.torch_build) if self.torch_build else None
 
+    @property
+    def python(self) -> str:
+        return next((package.version for package in self.conda if package.name == "python"), "")
+
     def with_packages(
         self, packages: Iterable[IndexPackage], commits: dict[str, str], index: BuildIndex | None
     ) -> "LockedEnvironment":

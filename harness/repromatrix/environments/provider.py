@@ -15,6 +15,7 @@ from repromatrix.hosts.inventory import inventory
 from repromatrix.matrix.load import Matrix, load_matrix
 from repromatrix.progress import Progress
 from repromatrix.store.runs import FORMAT
+from repromatrix.versions import major_minor
 
 
 def open_matrix(
@@ -66,9 +67,22 @@ def ensure_locked(
     if locked != stored:
         lock.update({request.key: locked})
         remember_unavailable(request, None)
+        warn_of_sources(request, locked, progress)
     if has_project:
         write_durably(_checked(request, locked), b"")
     return locked
+
+
+def warn_of_sources(
+    request: EnvironmentRequest, locked: LockedEnvironment, progress: Progress
+) -> None:
+    for package in locked.packages:
+        if package.files and not package.has_wheel:
+            progress.say(
+                f"warning: {request.title}: {package.name} {package.version} is locked as a source "
+                f"package, with no wheel for Python {major_minor(locked.python)}, so it must be "
+                "compiled. That can be slow, or fail. Another version or Python may have a wheel."
+            )
 
 
 def _require_at_hand(request: EnvironmentRequest, stored: LockedEnvironment | None) -> None:

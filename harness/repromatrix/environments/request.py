@@ -10,13 +10,13 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from repromatrix.environments.requirements import RequirementsFile
+from repromatrix.environments.requirements import HashedLine, RequirementsFile
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.files import digest, without_credentials
 from repromatrix.frameworks import plain_name
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.model import FrozenModel, Package, Plan, Variant
-from repromatrix.versions import to_specifier
+from repromatrix.versions import major_minor, to_specifier
 
 PRE = "--pre"
 CUDA_PACKAGES = ("cuda-version", "cudatoolkit")  # on conda-forge, these fix the CUDA of the rest
@@ -43,6 +43,7 @@ class EnvironmentRequest(FrozenModel):
     without: tuple[str, ...]
     conda_specs: dict[str, str] = {}  # from an environment.yml, by name
     resolution: str = "highest"
+    hashed: tuple[HashedLine, ...] = ()
 
     @cached_property
     def key(self) -> str:
@@ -93,6 +94,19 @@ class EnvironmentRequest(FrozenModel):
             link if "://" in link else (self.folder / link).as_uri() for link in self.find_links
         )
         return [*self.options, *(f"--find-links {link}" for link in links)]
+
+    def hashed_lines(self, python: str) -> list[HashedLine]:
+        """List the lines with hashes that hold for this exact Python."""
+        markers = {"python_version": major_minor(python), "python_full_version": python}
+        lines = []
+        for line in self.hashed:
+            # A search may have dropped the requirement.
+            is_asked = line.requirement in (*self.requirements, *self.constraints)
+            marker = Requirement(line.requirement).marker
+            applies = not marker or marker.evaluate(markers)
+            if is_asked and applies and line.name not in self.without:
+                lines.append(line)
+        return lines
 
     def pinned_names(self) -> list[str]:
         return [
@@ -153,6 +167,7 @@ def request_of(variant: Variant, folder: Path, with_pytest: bool) -> Environment
         *(CUDA_PACKAGES if variant.cuda else ()),
     }
     replaced |= {"python"} if variant.python else set()
+    hashed = [line for line in listed.hashed if line.name not in own]
     return EnvironmentRequest(
         folder=folder,
         title=describe(variant),
@@ -172,6 +187,7 @@ def request_of(variant: Variant, folder: Path, with_pytest: bool) -> Environment
         override=variant.override,
         without=variant.without,
         resolution=variant.resolution or "highest",
+        hashed=tuple(sorted(hashed, key=lambda line: (line.requirement, line.hashes))),
     )
 
 

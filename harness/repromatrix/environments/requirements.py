@@ -1,19 +1,69 @@
 """Parsing a pip requirements file into requirements, constraints, sources and options."""
 
+import hashlib
 import os
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from pydantic import Field
 
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.errors import UsageError
 from repromatrix.files import read_text
 from repromatrix.matrix.values import is_git, is_path
+from repromatrix.model import FrozenModel
 
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "--no-index", "--pre")
 _BUILD_OPTIONS = ("--no-binary", "--only-binary", "--prefer-binary", "--trusted-host")
+# As an option, or as a URL's fragment.
+_HASH = re.compile(r"(?:^|\s)--hash(?:=|\s+)(\S*)|[#&]((?:md5|sha\d+)=\w*)")
+_STRONG_HASH = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}")
+_Added = str | SourcePackage | None  # what a line names: a requirement, a source, or no package
+
+
+class HashedLine(FrozenModel):
+    """Holds a requirement or a constraint that lists the hashes which its file may have."""
+
+    requirement: str
+    hashes: tuple[str, ...]  # each as ALGORITHM:DIGEST
+    place: str = Field(default="", exclude=True)  # the file and line, which are no part of a key
+
+    @property
+    def name(self) -> str:
+        return canonicalize_name(Requirement(self.requirement).name)
+
+    @property
+    def algorithms(self) -> set[str]:
+        return {listed.partition(":")[0] for listed in self.hashes}
+
+    def allows(self, hashes: Mapping[str, str]) -> bool:
+        return any(f"{algorithm}:{value}" in self.hashes for algorithm, value in hashes.items())
+
+
+def _hashes_in(line: str) -> tuple[str, ...]:
+    hashes = set()
+    for option, fragment in _HASH.findall(line):
+        listed = (option or fragment.replace("=", ":")).lower()
+        if not _STRONG_HASH.fullmatch(listed):
+            raise ValueError(
+                f"'{option or fragment}' is not a whole sha256, sha384 or sha512 hash. "
+                "`pip hash FILE` prints one."
+            )
+        hashes.add(listed)
+    return tuple(sorted(hashes))
+
+
+def hashes_of(file: IO[bytes], algorithms: Collection[str]) -> dict[str, str]:
+    hashers = {algorithm: hashlib.new(algorithm) for algorithm in algorithms}
+    while block := file.read(1 << 20):
+        for hasher in hashers.values():
+            hasher.update(block)
+    return {algorithm: hasher.hexdigest() for algorithm, hasher in hashers.items()}
 
 
 @dataclass
@@ -27,29 +77,52 @@ class RequirementsFile:
     options: list[str] = field(default_factory=list)
     find_links: list[str] = field(default_factory=list)
     conda: dict[str, str] = field(default_factory=dict)  # match specs by name, from a conda file
-    _seen: set[Path] = field(default_factory=set)
+    hashed: list[HashedLine] = field(default_factory=list)
+    _seen: set[tuple[Path, bool]] = field(default_factory=set)
 
     def read(self, path: Path, *, as_constraints: bool = False) -> None:
-        if path.resolve() in self._seen:
+        # A file that was read only as constraints has not yet given its requirements.
+        if self._seen & {(path.resolve(), False), (path.resolve(), as_constraints)}:
             return
-        self._seen.add(path.resolve())
-        pending = ""
+        self._seen.add((path.resolve(), as_constraints))
+        pending, first = "", 1
         for number, line in enumerate([*read_text(path).split("\n"), ""], start=1):
             pending += re.sub(r"(^|\s)#.*", "", line).rstrip()
             if pending.endswith("\\"):
                 pending = pending[:-1]
                 continue
-            self.add(path, pending, f":{number}", as_constraints=as_constraints)
-            pending = ""
+            self.add(path, pending, f":{first}", as_constraints=as_constraints)
+            pending, first = "", number + 1
 
     def add(self, path: Path, line: str, place: str, *, as_constraints: bool = False) -> None:
         """Take one line of the file at `path`. A mistake is reported at `place` in that file."""
+        place = f"{os.path.relpath(path)}{place}"
         try:
-            self._add(path, re.sub(r"\s--hash[= ]\S+", "", line).strip(), as_constraints)
+            hashes = _hashes_in(line)
+            added = self._add(path, _HASH.sub("", line).strip(), as_constraints)
+            if hashes:
+                self._add_hashes(added, hashes, place)
         except ValueError as error:
-            raise UsageError(f"{os.path.relpath(path)}{place}: {error}") from None
+            raise UsageError(f"{place}: {error}") from None
 
-    def _add(self, path: Path, line: str, as_constraints: bool) -> None:
+    def _add_hashes(self, added: _Added, hashes: tuple[str, ...], place: str) -> None:
+        if added is None:
+            raise ValueError("a hash must follow a package. End the line before it with \\.")
+        if isinstance(added, str):
+            self.hashed.append(HashedLine(requirement=added, hashes=hashes, place=place))
+            return
+        if added.is_git or added.is_project(self.folder):
+            raise ValueError("a folder or a git URL has no hash to check. Remove the hash.")
+        line = HashedLine(requirement=added.location, hashes=hashes)
+        with added.path(self.folder).open("rb") as file:
+            found = hashes_of(file, {"sha256", *line.algorithms})
+        if not line.allows(found):
+            raise ValueError(
+                f"no hash there fits {added.location}, which has sha256:{found['sha256']}. "
+                "It may have been tampered with. If you trust it, put that hash on the line."
+            )
+
+    def _add(self, path: Path, line: str, as_constraints: bool) -> _Added:
         option, value = "", line
         if found := re.fullmatch(r"(--[\w-]+|-\w)[\s=]*(.*)", line):
             option, value = found.groups()
@@ -64,24 +137,25 @@ class RequirementsFile:
         elif option not in ("", "-e", "--editable"):
             raise ValueError(f"the option {option} is not supported here. Remove it.")
         elif is_git(value) or (is_path(value) and not re.match(r"[\w.\[\], -]+[@;]", value)):
-            self._add_source(path, value)
+            return self._add_source(path, value)
         elif value:
-            self._add_requirement(path, value, as_constraints)
+            return self._add_requirement(path, value, as_constraints)
+        return None
 
-    def _add_requirement(self, path: Path, text: str, as_constraints: bool) -> None:
+    def _add_requirement(self, path: Path, text: str, as_constraints: bool) -> _Added:
         try:
             requirement = Requirement(text)
         except InvalidRequirement:
             raise ValueError(f"'{text}' is not a requirement. Write it as numpy==1.26.4.") from None
         if requirement.url:
             url = requirement.url.removeprefix("file://")
-            self._add_source(path, url, requirement.name, tuple(sorted(requirement.extras)))
-        else:
-            (self.constraints if as_constraints else self.requirements).append(str(requirement))
+            return self._add_source(path, url, requirement.name, tuple(sorted(requirement.extras)))
+        (self.constraints if as_constraints else self.requirements).append(str(requirement))
+        return str(requirement)
 
     def _add_source(
         self, path: Path, location: str, name: str | None = None, extras: tuple[str, ...] = ()
-    ) -> None:
+    ) -> SourcePackage:
         if not is_git(location):
             if "://" in location:
                 raise ValueError("a URL must start with git+. Download the file and give its path.")
@@ -91,6 +165,7 @@ class RequirementsFile:
                 raise ValueError(f"'{location}' does not exist. It is relative to this file.")
             location = self._from_folder(path, location)
         self.sources.append(SourcePackage(location=location, name=name, extras=extras))
+        return self.sources[-1]
 
     def _from_folder(self, path: Path, location: str) -> str:
         return os.path.relpath(path.parent / location, self.folder)

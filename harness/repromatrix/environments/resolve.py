@@ -14,6 +14,7 @@ from repromatrix.environments.build_tools import COMPILERS
 from repromatrix.environments.contents import conda_distributions
 from repromatrix.environments.cuda_builds import resolve_for_cuda
 from repromatrix.environments.cuda_runtime import with_libraries
+from repromatrix.environments.hashes import check_sources_first, with_allowed_files
 from repromatrix.environments.lock import CondaPackage, IndexPackage, LockedEnvironment
 from repromatrix.environments.lower_bounds import Projects, resolve_lowest
 from repromatrix.environments.pylock import Resolution
@@ -114,6 +115,8 @@ def _add_packages(
         if name not in fixed and name not in own
     }
     uv = replace(Uv.of(request, prefix), preferred=_versions(seed))
+    hashed = request.hashed_lines(base.python)
+    check_sources_first(uv, hashed)
     with tempfile.TemporaryDirectory(prefix="repromatrix-sources-") as scratch:
         sources = [
             (s.name, s.requirement(request.folder, Path(scratch), seed.commits.get(s.key)))
@@ -147,6 +150,7 @@ def _add_packages(
                 raise
             resolution, index = _resolve_packages(uv, problem, projects, request.cuda)
     packages = [p for name, p in resolution.packages.items() if preferred.get(name) != p.version]
+    packages = [with_allowed_files(uv, package, hashed, index) for package in packages]
     locked = base.with_packages(packages, _commits(request, resolution), index)
     return locked.model_copy(update={"notes": resolution.notes})
 
@@ -186,14 +190,13 @@ def relock(
 ) -> tuple[IndexPackage, ...]:
     """Return the same releases, with their files for the Python of `base`."""
     with _base_prefix(request, base) as prefix:
-        uv = Uv.of(request, prefix)
-        return tuple(
-            uv.alone(
-                f"{p.name}=={p.version}",
-                index if index and index.serves(p.name, p.version) else None,
-            )
-            for p in packages
-        )
+        uv, hashed = Uv.of(request, prefix), request.hashed_lines(base.python)
+        relocked = []
+        for package in packages:
+            own = index if index and index.serves(package.name, package.version) else None
+            found = uv.alone(f"{package.name}=={package.version}", own)
+            relocked.append(with_allowed_files(uv, found, hashed, index))
+        return tuple(relocked)
 
 
 def _commits(request: EnvironmentRequest, resolution: Resolution) -> dict[str, str]:

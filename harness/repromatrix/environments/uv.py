@@ -23,7 +23,7 @@ from repromatrix.environments.request import PRE, EnvironmentRequest
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.files import PROJECT_FILES, own_dir
 from repromatrix.index.build_index import BuildIndex
-from repromatrix.index.settings import INDEX_OPTION
+from repromatrix.index.settings import INDEX_OPTION, chosen_indexes
 from repromatrix.verbose import run_command
 
 DEADLINE = 3600
@@ -87,6 +87,12 @@ class Uv:
         entry = {"url": index.url(), "default": True, "ignore-error-codes": [403]}
         options = [line for line in self.options if line == PRE]
         return replace(self, options=options, settings={"index": [entry]}, advice=index.advice)
+
+    def addresses(self) -> list[str]:
+        """List the indexes and pages in use, whose credentials a download may need."""
+        own = [entry["url"] for entry in self.settings.get("index", ())]
+        named = re.findall(r"https?://\S+", " ".join(self.options))
+        return [*own, *chosen_indexes(self.options).all(), *named]
 
     def resolve(self, problem: ResolverInput) -> Resolution:
         return read_pylock(self._compile(problem).stdout)

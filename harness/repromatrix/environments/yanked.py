@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from repromatrix.index.releases import Release
 # An index does not say when a release was yanked. It is taken to have stood until the next one,
 # if that came this soon.
 _STOOD_AT_MOST = datetime.timedelta(days=31)
+_OUTAGE = re.compile(r"Server Error|429 Client Error|timed out|Connection (aborted|broken)")
 
 
 def restore_yanked(uv: Uv, problem: ResolverInput, resolution: Resolution) -> Resolution:
@@ -26,7 +28,10 @@ def restore_yanked(uv: Uv, problem: ResolverInput, resolution: Resolution) -> Re
     try:
         with ThreadPoolExecutor(4) as pool:
             listed = list(pool.map(lambda name: dated_releases(name, options), names))
-    except HarnessError:  # uv has ways into an index, such as a keyring, that we lack
+    except HarnessError as error:
+        if _OUTAGE.search(str(error)):  # which must not decide the versions in a lock
+            raise
+        # uv has ways into an index, such as a keyring, that we lack.
         return replace(
             resolution, notes=(f"The index did not say which releases of {day} were yanked.",)
         )
