@@ -66,6 +66,7 @@ def launcher_variables(python: Path, request: EnvironmentRequest, error: Path) -
         "error": str(error),
     }
     return {
+        "PATH": os.environ.get("PATH") or os.defpath,  # to which uv adds the package's own
         "REPROMATRIX_BUILD": json.dumps(settings),
         "REPROMATRIX_CACHE": str(cache_dir()),
         "REPROMATRIX_PYTHON": sys.executable,

@@ -83,7 +83,11 @@ def _attempt(
 
 def _source_mounts(hook: Hook) -> list[Mount]:
     root, history = _source_root(hook)
-    mounts = [Mount(path=str(root), writable=True), *(Mount(path=str(path)) for path in history)]
+    mounts = [Mount(path=str(path)) for path in history]
+    # A mount cannot be swapped for a link, which would move uv's next call to another folder.
+    for folder in (hook.tree, *hook.tree.parents):
+        if folder.is_relative_to(root):
+            mounts.append(Mount(path=str(folder), writable=True))
     # uv runs git there later, on this host, and git runs what the repository's settings name.
     if (root / ".git").is_dir() and not (root / ".git").is_symlink():
         mounts.append(Mount(path=str(root / ".git")))
