@@ -140,7 +140,7 @@ def test_a_container_gets_the_compiler_and_the_git_that_a_build_calls(project, e
     )
     commit(project.folder)
     project.matrix(
-        "stacks: {s: {python: 3.11, packages: {mine: .}}}\n",
+        "stacks: {s: {python: 3.7, packages: {mine: .}}}\n",  # which links in its own way
         "cases: {c: {run: [python, -c, import fast]}}",
     )
     (cell,) = project.with_engine().run("--backend", "docker")

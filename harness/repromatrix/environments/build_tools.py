@@ -17,7 +17,7 @@ from repromatrix.model import Variant
 
 COMPILERS = ("gxx 13.*",)
 _FROM_CONDA = {
-    **dict.fromkeys(("cc", "gcc", "c++", "g++", "ar"), COMPILERS),
+    **dict.fromkeys(("cc", "gcc", "c++", "g++", "ar"), (*COMPILERS, "libxcrypt")),
     "gfortran": ("gfortran 13.*",),
     "make": ("make",),
     "git": ("git",),
@@ -57,6 +57,14 @@ class MissingTools:
                 (self.folder / other).unlink()
         request = request_of(Variant(stack=name), Path(), with_pytest=False)
         return built_prefix(EnvironmentSpec.of_conda(request, _solved(name, specs)))
+
+
+def variables_for(prefix: Path) -> dict[str, str]:
+    """Python 3.7 and older look for crypt.h and the C library where a plain image has neither."""
+    sysroot = next(prefix.glob("*/sysroot"), None)
+    if not (sysroot and (prefix / "include" / "crypt.h").exists()):
+        return {}
+    return {"CPATH": str(prefix / "include"), "LDFLAGS": shlex.quote(f"-Wl,--sysroot={sysroot}")}
 
 
 def _solved(name: str, specs: tuple[str, ...]) -> tuple[CondaPackage, ...]:

@@ -68,6 +68,8 @@ def _attempt(
     variables = hook.variables
     folders = [variables["PATH"], *(prefix / "bin" for prefix in tools), missing.folder]
     variables["PATH"] = ":".join(map(str, folders))
+    for prefix in tools:
+        variables |= build_tools.variables_for(prefix)
     owner = f"{variables[OWNER_VARIABLE]}-{hook.scratch.name}."
     launch = Launch(hook.command, hook.tree, variables | {OWNER_VARIABLE: owner}, owner, mounts)
 
