@@ -1,8 +1,9 @@
 """The failures that are reported as a message and never as a traceback."""
 
 import difflib
-import re
 from collections.abc import Iterable
+
+from repromatrix.credentials import without_credentials
 
 
 class ReproMatrixError(Exception):
@@ -21,7 +22,7 @@ class _OutsideError(ReproMatrixError):
     """Quotes another program, whose message may show a URL with a token in it."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(hide_urls(message))
+        super().__init__(without_credentials(message))
 
 
 class HarnessError(_OutsideError):
@@ -37,18 +38,11 @@ class BuildFailedError(UnavailableError):
 
     def __init__(self, message: str, log: str) -> None:
         super().__init__(message)
-        self.log = hide_urls(log)
+        self.log = without_credentials(log)
 
 
 class NoMatchingHostError(HarnessError):
     """No host has the hardware of a cell's target, so the cell is `not-run`."""
-
-
-def hide_urls(text: str) -> str:
-    """Cut each URL down to its host, since a token may be in any other part of it."""
-    rest = r"[^\s'\"`<>]*[^\s'\"`<>).,:]"
-    text = re.sub(r"(?<=://)[^/\s]+@", "", text)
-    return re.sub(rf"((?:https?|ssh)://[^/?\s]+|with url: )[/?]{rest}", r"\1/...", text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

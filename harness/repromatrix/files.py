@@ -134,7 +134,3 @@ def remove_tree(root: Path) -> None:
                     if not os.path.islink(path):
                         os.chmod(path, 0o700)
         shutil.rmtree(root, ignore_errors=True)
-
-
-def without_credentials(text: str) -> str:
-    return re.sub(r'(?<=://)[^/\s"]+@', "", text)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from repromatrix.errors import hide_urls
+from repromatrix.credentials import without_credentials
 
 enabled = False
 _numbers = itertools.count(1)
@@ -22,7 +22,7 @@ def announced(command: Sequence[str | os.PathLike[str]]) -> Iterator[None]:
     number, started = next(_numbers), time.monotonic()
     # A script that is passed as an argument is cut to its first line.
     words = (text + " ..." * bool(more) for text, *more in (str(w).split("\n") for w in command))
-    _print(f"#{number} $ {hide_urls(shlex.join(words))}")
+    _print(f"#{number} $ {without_credentials(shlex.join(words))}")
     try:
         yield
     finally:

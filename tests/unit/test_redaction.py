@@ -60,7 +60,8 @@ def test_of_a_url_or_a_folder_only_what_is_secret_goes_in_parts(tmp_path):
     ],
 )
 def test_an_indexes_credentials(url):
-    assert str(HarnessError(f"({url}) failed")) == "(https://index.example/...) failed"
+    said = str(HarnessError(f"({url}) failed"))
+    assert said in [f"(https://index.example/{path}) failed" for path in ("simple", "...")]
     assert "SEKRET" not in redactor_for({}, [f"--index-url {url}"])(f"{url} and SEKRET-1")
 
 

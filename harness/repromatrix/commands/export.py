@@ -10,7 +10,7 @@ import typer
 from repromatrix.backends.base import base_image
 from repromatrix.commands.console import showing_progress
 from repromatrix.commands.options import DEFAULT_MATRIX, MatrixOption
-from repromatrix.environments.export import Export
+from repromatrix.environments.export import Export, cut_notice
 from repromatrix.environments.provider import ensure_locked, open_matrix
 from repromatrix.environments.request import requests_of
 from repromatrix.errors import UsageError
@@ -62,6 +62,8 @@ def command(
             print(f"{lack} --format conda has them.", file=sys.stderr)
     else:
         text = export.conda() if form is Format.conda else export.dockerfile(base_image())
+    if notice := cut_notice(text):
+        print(notice, file=sys.stderr)
     if output:
         write_durably(output, text.encode())
     else:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from repromatrix.credentials import without_credentials
 from repromatrix.environments.lock import LockedEnvironment
-from repromatrix.files import without_credentials
 from repromatrix.units import count
 
 _METADATA = re.compile(

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import yaml
 
+from repromatrix.credentials import CUT, without_credentials
 from repromatrix.environments import conda
 from repromatrix.environments.lock import LockedEnvironment
 from repromatrix.environments.request import PRE, EnvironmentRequest
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.errors import UsageError
-from repromatrix.files import without_credentials
 from repromatrix.frameworks import plain_name
 from repromatrix.units import list_some
 
@@ -35,10 +35,10 @@ class Export:
         kind = ", free-threaded" if python.build.endswith("t") else ""
         header = [
             f"With Python {python.version}{kind}: pip install --no-deps -r THIS_FILE",
-            *(f"Set {name}={shlex.quote(value)}" for name, value in self.variables.items()),
+            *(f"Set {name}={shlex.quote(value)}" for name, value in self._variables().items()),
             *self.left_out_of_requirements(),
         ]
-        return self._comments(*header) + "".join(f"{line}\n" for line in self._pip_lines())
+        return self._file(header, "".join(f"{line}\n" for line in self.pip_lines()))
 
     def left_out_of_requirements(self) -> list[str]:
         asked = self.request.conda_names() - {"python", "pip"}
@@ -47,7 +47,7 @@ class Export:
         return [f"Left out, since pip cannot install them: {list_some(found)}."] if found else []
 
     def conda(self) -> str:
-        request, lines = self.request, self._pip_lines()
+        request, lines = self.request, self.pip_lines()
         create, later = "conda env create -n NAME -f THIS_FILE", []
         is_swapped = any(plain_name(p.name) != p.name for p in self.locked.packages)
         if request.override or request.without or is_swapped:
@@ -64,9 +64,9 @@ class Export:
         if now := [line for line in lines if line not in later]:
             dependencies.append({"pip": now})
         document = {"channels": ["conda-forge", "nodefaults"], "dependencies": dependencies}
-        variables = {"variables": dict(self.variables)} if self.variables else {}
+        variables = {"variables": self._variables()} if self.variables else {}
         text = yaml.safe_dump(document | variables, sort_keys=False, allow_unicode=True, width=1000)
-        return self._comments(*header) + text
+        return self._file(header, text)
 
     def dockerfile(self, base: str) -> str:
         local = [source for source in self.request.sources if not source.is_git]
@@ -91,7 +91,7 @@ class Export:
             *self._variable_steps(),
         ]
         how = "In the matrix folder: docker build -f THIS_FILE ."
-        return self._comments(how) + "\n".join(lines) + "\n"
+        return self._file([how], "\n".join(lines) + "\n")
 
     def _conda_steps(self) -> Iterator[str]:
         builds = self.request.sources or not all(p.has_wheel for p in self.locked.packages)
@@ -101,17 +101,17 @@ class Export:
             *(["g++", "git"] if builds or self.locked.compilers else ()),
         ]
         yield f"RUN apt-get update && apt-get install -y --no-install-recommends {' '.join(tools)}"
-        yield f"ADD {_public(conda.installer_url())} /tmp/micromamba.tar.bz2"
+        yield f"ADD {_in_channel(conda.installer_url())} /tmp/micromamba.tar.bz2"
         yield "RUN tar -xjf /tmp/micromamba.tar.bz2 -C /usr/local bin/micromamba"
-        urls = [f"{_public(conda.url_of(p))}#sha256:{p.sha256}" for p in self.locked.conda]
+        urls = [f"{_in_channel(conda.url_of(p))}#sha256:{p.sha256}" for p in self.locked.conda]
         yield _written(["@EXPLICIT", *urls], "/tmp/conda.txt")
         yield f"RUN micromamba create -y -p {_PREFIX} -f /tmp/conda.txt && micromamba clean -ay"
 
     def _pip_steps(self) -> Iterator[str]:
-        if not (lines := self._pip_lines(with_hashes=True)):
+        if not (lines := self.pip_lines(with_hashes=True)):
             return
         yield _written(lines, "/tmp/requirements.txt")
-        channel = shlex.quote(_public(conda.channel_url()))
+        channel = shlex.quote(without_credentials(conda.channel_url()))
         yield f"RUN micromamba create -y -p /opt/uv -c {channel} uv && micromamba clean -ay"
         flags = ["--no-deps", "--no-cache", "--system-certs", "--index-strategy=unsafe-best-match"]
         if day := self.request.as_of:  # for the tools that build what has no wheel
@@ -139,36 +139,56 @@ class Export:
                 else _PREFIX
             )
             yield f"ENV LD_LIBRARY_PATH={_PREFIX}/lib CUDA_PATH={toolkit}"
-        for name, value in self.variables.items():
+        for name, value in self._variables().items():
             if "\n" in value:
                 raise UsageError(f"A Dockerfile cannot set {name}, whose value has several lines.")
             escaped = re.sub(r'["$\\]', r"\\\g<0>", value)
             yield f'ENV {name}="{escaped}"'
 
-    def _pip_lines(self, *, with_hashes: bool = False) -> list[str]:
-        options = [_public(line) for line in self.request.options if line != PRE]
-        options += [f"--find-links {_public(link)}" for link in self.request.find_links]
+    def pip_lines(self, *, with_hashes: bool = False) -> list[str]:
+        options = [line for line in self.request.options if line != PRE]
+        options += [f"--find-links {link}" for link in self.request.find_links]
         if index := self.locked.build_index:
             own = (p.name for p in self.locked.packages if index.serves(p.name, p.version))
-            options += [f"--find-links {_public(index.url())}{name}/" for name in own]
+            options += [f"--find-links {index.url()}{name}/" for name in own]
+        options = [without_credentials(line) for line in options]
+        if any(CUT in line for line in options):
+            # pip passes over an index that does not answer, and would take the public namesakes.
+            options.append("--no-index")
         pins = (p.line if with_hashes else f"{p.name}=={p.version}" for p in self.locked.packages)
         return [*options, *pins, *map(self._source_line, self.request.sources)]
 
     def _source_line(self, source: SourcePackage) -> str:
         folder = self.request.folder
         if source.is_git:
-            return _public(source.requirement(folder, folder, self.locked.commits.get(source.key)))
+            return without_credentials(
+                source.requirement(folder, folder, self.locked.commits.get(source.key))
+            )
         path = os.path.relpath(folder / os.path.expanduser(source.location), folder)
         return path if path.startswith(".") else f"./{path}"
 
-    def _comments(self, *lines: str) -> str:
-        text = "\n".join([self.request.title, *lines])
-        return "".join(f"# {line}\n" for line in text.splitlines())
+    def _variables(self) -> dict[str, str]:
+        return {name: without_credentials(value) for name, value in self.variables.items()}
+
+    def _file(self, header: list[str], body: str) -> str:
+        comments = "\n".join([self.request.title, *header])
+        if notice := cut_notice(comments + body):
+            comments += f"\n{notice}"
+        return "".join(f"# {line}\n" for line in comments.splitlines()) + body
 
 
-def _public(text: str) -> str:
-    """Remove a password, and a token in the place where conda channels have theirs."""
-    return text if "ssh://git@" in text else re.sub(r"/t/[^/]+", "", without_credentials(text))
+def cut_notice(text: str) -> str | None:
+    """Say what the reader of an export must do, if one of its addresses has been cut short."""
+    if not re.search(rf"://\S*{re.escape(CUT)}", text):
+        return None
+    then = ", and then remove --no-index" if "--no-index" in text else ""
+    return f"'{CUT}' stands for a part of an address that may be a credential. Fill it in{then}."
+
+
+def _in_channel(url: str) -> str:
+    """Keep the file's own name, which would be cut off with the channel's path."""
+    channel = conda.channel_url()
+    return without_credentials(channel) + url.removeprefix(channel)
 
 
 def _written(lines: list[str], path: str) -> str:

@@ -10,9 +10,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from repromatrix.credentials import identity_of
 from repromatrix.environments.requirements import RequirementsFile
 from repromatrix.environments.sources import SourcePackage
-from repromatrix.files import digest, without_credentials
+from repromatrix.files import digest
 from repromatrix.frameworks import plain_name
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.model import FrozenModel, Package, Plan, Variant
@@ -54,7 +55,7 @@ class EnvironmentRequest(FrozenModel):
 
     def _key_with(self, metadata: list[str]) -> str:
         asked = self.model_dump_json(exclude={"folder", "title"}, exclude_defaults=True)
-        return digest([without_credentials(asked), metadata])
+        return digest([identity_of(asked), metadata])
 
     def changed(self, **fields: object) -> "EnvironmentRequest":
         """Return another request, with a key of its own."""

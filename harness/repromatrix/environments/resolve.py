@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from repromatrix import offline
+from repromatrix.credentials import identity_of
 from repromatrix.environments import conda
 from repromatrix.environments.build import EnvironmentSpec, built_prefix
 from repromatrix.environments.contents import conda_distributions
@@ -19,7 +20,6 @@ from repromatrix.environments.pylock import Resolution
 from repromatrix.environments.request import CUDA_PACKAGES, EnvironmentRequest, name_of
 from repromatrix.environments.uv import ResolverInput, Uv
 from repromatrix.errors import UnavailableError
-from repromatrix.files import without_credentials
 from repromatrix.frameworks import framework_of, frameworks, plain_name
 from repromatrix.index.build_index import BuildIndex
 from repromatrix.units import list_some
@@ -205,7 +205,7 @@ def _commits(request: EnvironmentRequest, resolution: Resolution) -> dict[str, s
         )
     commits = {}
     for source in request.sources:
-        url = without_credentials(source.repository()).removeprefix("git+") if source.is_git else ""
+        url = identity_of(source.repository()).removeprefix("git+") if source.is_git else ""
         if commit := resolution.commits.get(source.name or url) if url else None:
             commits[source.key] = commit
     return commits

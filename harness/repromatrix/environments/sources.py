@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from repromatrix.credentials import identity_of
 from repromatrix.environments.git_versions import versioning_checkout
 from repromatrix.files import (
     PROJECT_FILES,
@@ -16,7 +17,6 @@ from repromatrix.files import (
     is_bundle,
     is_job_log,
     own_output_files,
-    without_credentials,
 )
 from repromatrix.matrix.values import is_git
 from repromatrix.model import FrozenModel
@@ -41,7 +41,7 @@ class SourcePackage(FrozenModel):
 
     @property
     def key(self) -> str:
-        return digest(without_credentials(self.location))
+        return digest(identity_of(self.location))
 
     def path(self, folder: Path) -> Path:
         return self.snapshot or (folder / os.path.expanduser(self.location)).resolve()

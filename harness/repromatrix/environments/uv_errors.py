@@ -3,7 +3,8 @@
 import re
 
 from repromatrix import offline
-from repromatrix.errors import BuildFailedError, HarnessError, UnavailableError, hide_urls
+from repromatrix.credentials import without_credentials
+from repromatrix.errors import BuildFailedError, HarnessError, UnavailableError
 
 _OUR_FAILURE = re.compile(
     r"Failed to fetch|error sending request|Request failed|HTTP status|Hash mismatch"
@@ -28,7 +29,7 @@ _NOT_AT_HAND = re.compile(
 
 
 def failure(output: str) -> HarnessError | UnavailableError:
-    text = " ".join(hide_urls(output[max(output.find("error:"), 0) :]).split())
+    text = " ".join(without_credentials(output[max(output.find("error:"), 0) :]).split())
     text = re.sub(r"^error: | when resolving dependencies", "", text).replace(" cause:", ":")
     text = text if len(text) <= 700 else f"{text[:350]} ... {text[-350:]}"
     if offline.enabled and (absent := _NOT_AT_HAND.search(output)):

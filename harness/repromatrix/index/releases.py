@@ -23,7 +23,6 @@ from pypi_simple import (
 
 from repromatrix import offline
 from repromatrix.errors import HarnessError, UnavailableError
-from repromatrix.files import without_credentials
 from repromatrix.index.build_index import BuildIndex
 from repromatrix.index.settings import chosen_indexes
 from repromatrix.versions import parse_version
@@ -125,7 +124,7 @@ def endpoint(options: Sequence[str] = ()) -> str:
 
 
 def outage(error: object) -> HarnessError:
-    return HarnessError(without_credentials(f"The package index failed: {error}"))
+    return HarnessError(f"The package index failed: {error}")
 
 
 def require_answer(url: str) -> None:

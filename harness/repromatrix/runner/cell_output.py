@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from repromatrix.causes.rules import general_advice
-from repromatrix.errors import BuildFailedError, ReproMatrixError, UnavailableError, hide_urls
+from repromatrix.credentials import without_credentials
+from repromatrix.errors import BuildFailedError, ReproMatrixError, UnavailableError
 from repromatrix.model import Result, Status
 from repromatrix.runner.attempt import read_lines
 from repromatrix.runner.redaction import Redactor
@@ -40,8 +41,8 @@ class CellOutput:
             log = redact(error.log).encode()
         elif not isinstance(error, (ReproMatrixError, OSError)):
             evidence = f"A bug in repromatrix, whose traceback is in the log: {result.evidence}"
-            result = result.model_copy(update={"evidence": hide_urls(evidence)})
-            log = redact(hide_urls("".join(traceback.format_exception(error)))).encode()
+            result = result.model_copy(update={"evidence": without_credentials(evidence)})
+            log = redact(without_credentials("".join(traceback.format_exception(error)))).encode()
         return cls(result, log)
 
 

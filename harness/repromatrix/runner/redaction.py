@@ -5,21 +5,20 @@ import html
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
-from urllib.parse import parse_qsl, quote, quote_plus, unquote
+from urllib.parse import quote, quote_plus
 
+from repromatrix.credentials import secrets_in
 from repromatrix.index.settings import chosen_indexes
 
 if TYPE_CHECKING:
     from repromatrix.runner.fragments import Fragments
 
 SHORTEST_SECRET = 4  # redacting a value like "1" would destroy a log and hide nothing
-_URL = re.compile(r"\w://(?:([^/\s]*)@)?[^/?\s]*([^?#\s]*)\??([^#\s]*)")
 _INDEX_VARIABLE = re.compile(r"(?i)(UV|PIP|REPROMATRIX)_\w*(INDEX|LINKS|CHANNEL)\w*|\w+_PROXY")
 _ORIGIN = re.compile(r"\w[\w+.-]*://(?:[^/\s]*@)?[\w.-]*(?::\d+)?/?")
-_TOKEN_LIKE = re.compile(r"(?=.*[\dA-Z])(?=.*[A-Za-z])[\w%=+-]{16,}|[a-z]{20,}")
 _INDEX_LABEL = "index credential"
 
 
@@ -35,7 +34,7 @@ class Redactor:
             label = f"[redacted {name}]".encode()
             # Of a folder or a host, fragments such as `site-packages` stand in every log.
             is_path = all(map(os.path.exists, filter(None, value.split(":")))) and "/" in value
-            credentials = list(_secrets_in(value))
+            credentials = list(secrets_in(value))
             parts = [] if is_path else [*credentials, *_ORIGIN.split(value)]
             for text in (value, *value.splitlines(), *credentials):
                 self._whole |= dict.fromkeys(_spellings(text), label)
@@ -95,19 +94,9 @@ def _cached_redactor(
     variables = {name: v for name, v in os.environ.items() if _INDEX_VARIABLE.fullmatch(name)}
     found = [value for name, value in variables.items() if name.endswith("_PASSWORD")]
     for text in (*settings, *variables.values(), *chosen_indexes().all()):
-        found += _secrets_in(text)
+        found += secrets_in(text)
     others = [value for value in found if value not in dict(passed).values()]
     return Redactor([*((_INDEX_LABEL, value) for value in others), *passed], public)
-
-
-def _secrets_in(text: str) -> Iterator[str]:
-    """Yield the parts of the text's URLs that may be credentials."""
-    for login, path, query in _URL.findall(text):
-        user, _, password = login.partition(":")
-        parts = [password or user, *(value for _, value in parse_qsl(query) if len(value) > 5)]
-        parts += re.findall(r"/t/([^/]+)", path)
-        parts += filter(_TOKEN_LIKE.fullmatch, [user, *path.split("/")])
-        yield from (unquote(part) for part in parts if part)
 
 
 def _spellings(text: str) -> set[bytes]:

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from repromatrix.credentials import without_credentials
 from repromatrix.environments.lock import IndexPackage, LockedEnvironment
 from repromatrix.errors import UnavailableError, UsageError
-from repromatrix.files import without_credentials
 from repromatrix.frameworks import plain_name
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.model import Cell, Package, Variant

@@ -13,8 +13,9 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
+from repromatrix.credentials import without_credentials
 from repromatrix.errors import UsageError, suggest
-from repromatrix.files import digest, without_credentials, write_durably
+from repromatrix.files import digest, write_durably
 from repromatrix.locks import try_lock
 from repromatrix.model import FrozenModel, Gpu, Plan, Result, VariantWheels
 
@@ -130,8 +131,7 @@ class Store:
 
     def add_shard(self, run: str, shard: Shard) -> None:
         name = f"{re.sub(r'[-:]', '', shard.started)}-{secrets.token_hex(4)}.json"
-        text = without_credentials(shard.model_dump_json())  # a git or index URL may have some
-        text = re.sub(r'(git\+\w+://[^\s"?]*)\?[^\s"#\\]*', r"\1", text)
+        text = without_credentials(shard.model_dump_json(), keep_links=True)
         write_durably(self.folder(run) / "plans" / name, text.encode())
 
     def add_lock(self, run: str, lock: FrozenModel) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from repromatrix.credentials import without_credentials
 from repromatrix.environments.request import PRE
 from repromatrix.environments.requirements import RequirementsFile
-from repromatrix.errors import UsageError, hide_urls
+from repromatrix.errors import UsageError
 from repromatrix.index.settings import INDEX_OPTION
 from repromatrix.predict.check import is_wheel_path, own_index, parse_requirement
 from repromatrix.predict.wheels import wheel_at
@@ -58,7 +59,7 @@ def read_request(arguments: Sequence[str], files: Sequence[Path]) -> SetRequest:
     ]
     links = (link if "://" in link else Path(link).resolve().as_uri() for link in listed.find_links)
     options += [f"--find-links {link}" for link in links]
-    unread = [source.name or hide_urls(source.location) for source in sources]
+    unread = [source.name or without_credentials(source.location) for source in sources]
     return SetRequest(requirements, listed.constraints, options, unread, bool(files))
 
 
