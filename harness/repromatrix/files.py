@@ -50,6 +50,10 @@ def own_output_files() -> set[Path]:
     return {Path(os.path.realpath(f"/proc/self/fd/{descriptor}")) for descriptor in (1, 2)}
 
 
+def is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
 def is_job_log(path: Path) -> bool:
     """Slurm writes these where a job starts. One in a subfolder may be a test's data."""
     return bool(re.fullmatch(r"slurm-\d+(_\d+)?\.out", path.name))

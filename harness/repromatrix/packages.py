@@ -19,6 +19,10 @@ def providers_of(module: str) -> list[str]:
     return next((_providers()[name] for name in prefixes if name in _providers()), [])
 
 
+def is_known(package: str) -> bool:
+    return any(package in providers for providers in _providers().values())
+
+
 def also_needed_by(package: str) -> list[str]:
     """List what a package cannot be imported without, and does not declare."""
     return list(load_data("packages.yaml")["undeclared"].get(package, ()))

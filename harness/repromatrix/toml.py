@@ -18,3 +18,16 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
         return tomli.loads(text)
     except tomli.TOMLDecodeError as error:
         raise UsageError(f"{path}: {error}. Correct its TOML.") from None
+
+
+def table(document: Any, *keys: str) -> dict[str, Any]:
+    """Return the nested table at `keys`, or an empty one."""
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
+
+
+def tables(value: Any) -> list[dict[str, Any]]:
+    """Return the tables of an array, for which a single table may stand."""
+    entries = value if isinstance(value, list) else [value]
+    return [entry for entry in entries if isinstance(entry, dict)]

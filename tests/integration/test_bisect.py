@@ -274,6 +274,15 @@ def test_our_own_failure_stops_the_search_and_is_never_a_skip(project, index):
     assert (ends(found), found["skipped"]) == ((None, None), [])
 
 
+def test_a_local_packages_namesake_on_the_index_is_not_searched(project, index):
+    publish(index, last=2)
+    project.local_package("mine", "lib")
+    one_stack(project, "{lib: ./mine}", VERSION)
+    said = project.cli("bisect", "c", "--package", "lib", "--from", "1", status=2).stderr
+    assert "takes it from a path or from git" in prose(said)
+    assert index.bytes_served == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

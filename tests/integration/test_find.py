@@ -71,6 +71,31 @@ def test_a_guessed_name_is_never_installed_unless_it_is_asked_for(project, index
     assert answer["packages"] == {"helpers": "1.0"}
 
 
+def test_a_headers_source_is_installed_and_printed_beside_other_requirements(project, index):
+    publish(index, "six", last=1)
+    publish(index, "numpy", last=2)
+    index.add("pandas", "1.0", section="simple2")
+    project.local_package("a fork", "six")
+    project.write("more.txt", "numpy<2")
+    project.write(
+        "old.py",
+        f"""
+        # /// script
+        # requires-python = "==3.11.*"
+        # dependencies = ["six", "numpy", "pandas", "gone; sys_platform == 'win32'"]
+        # [tool.uv]
+        # sources.six = {{path = "a fork"}}
+        # find-links = ["{index.root}/simple2/pandas/"]
+        # ///
+        import six
+        assert not hasattr(six, "number")
+        """,
+    )
+    lines = project.cli("find", "old.py", "--requirements", "more.txt").stdout.splitlines()
+    assert lines[-3:] == ["numpy==1.0", "pandas==1.0", "./a fork"]
+    assert any(line.startswith(f"--find-links {index.root}") for line in lines)
+
+
 def test_with_a_gpu_only_builds_that_load_there_are_tried(project, index):
     for version, capability in (("1.0", "sm_60"), ("2.0", "sm_80")):
         files = {"mxnet/__init__.py": "", "mxnet/lib.so": library(capability)}

@@ -43,7 +43,8 @@ def test_a_freeze_gives_a_matrix_that_runs_the_reporters_release_and_the_newest(
     matrix = init(project, report, script="import widget\nassert widget.__version__ > '2'")
     assert "python: 3.11" in guessed(matrix)
     assert "pkg-resources 0.0.0" in matrix
-    reported, newest = project.run(status=1)
+    assert "is untrusted" in project.cli("run", status=2).stderr  # only the report names helper
+    reported, newest = project.run("--backend", "local", status=1)
     assert (outcome(reported), outcome(newest)) == ("fail unknown", "pass")
     assert reported["observed"]["packages"].items() >= {"helper": "0.3.0"}.items()
     assert reported["observed"]["packages"]["widget"] == "1.1.0.post1"

@@ -8,8 +8,11 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from repromatrix.environments.request import request_of
+from repromatrix.environments.sources import SourcePackage
 from repromatrix.errors import UsageError
 from repromatrix.matrix.load import load_matrix
+from repromatrix.model import Variant
+from repromatrix.runner.command import case_command
 from repromatrix.scaffold import poetry
 from repromatrix.scaffold.pythons import supported_pythons
 from repromatrix.scaffold.write import write_matrix
@@ -278,6 +281,108 @@ def test_a_notebook_asks_for_what_it_installs_and_imports(init):
     assert asked(init({"b.ipynb": notebook("%time 1")}, "b.ipynb", "b.yaml"), "main") == "ipython"
 
 
+def header(*lines):
+    return "\n".join(f"# {line}" for line in ("/// script", *lines, "///")) + "\n"
+
+
+def request(plan):
+    return request_of(next(iter(plan.variants.values())), Path.cwd(), with_pytest=False)
+
+
+@pytest.mark.parametrize("given", ["a.py", "."])
+def test_a_guessed_name_is_never_written(init, given):
+    code = "import numpy, our_helper"
+    plan = init({"a.py": code, "tests/test_a.py": f"{code}\ndef test_a(): pass"}, given)
+    assert request(plan).requirements == ("numpy",)
+    assert "none is guessed: our_helper" in Path("matrix.yaml").read_text()
+
+
+GIT = "git+https://example.org/six.git"
+APP = '[project]\nname = "app"\ndependencies = ["six"]\n'
+POETRY = "[tool.poetry]\npackage-mode = false\n[tool.poetry.dependencies]\n"
+FROM_GIT = f'[tool.uv.sources]\nSix = {{git = "{GIT[4:]}", tag = "v1", subdirectory = "s"}}'
+INDEX = "https://index.example/simple"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "location"),
+    [
+        ("a.py", header('dependencies = ["six @ file:a%20fork"]'), "./a fork"),
+        ("a.py", header('dependencies = ["six"]', 'tool.uv.sources.six.path = "fork"'), "./fork"),
+        ("a.ipynb", notebook(f"%pip install -q {GIT}#egg=six", "import six"), f"{GIT}#egg=six"),
+        ("a.ipynb", notebook(f"!pip install 'six @ {GIT}' > log", "import six"), GIT),
+        ("a.ipynb", notebook(f"!pip install --target x \\\n {GIT} && echo done"), GIT),
+        ("a.ipynb", notebook("!pip install -e ./fork"), "fork"),
+        ("a.ipynb", notebook("!pip install -r forks.txt", "import six"), "fork"),
+        ("pyproject.toml", APP + FROM_GIT, f"{GIT}@v1#subdirectory=s"),
+        ("pyproject.toml", APP + "[tool.poetry.dependencies]\nsix.path = 'fork'", "./fork"),
+        (
+            "pyproject.toml",
+            APP + "[tool.uv]\nsources.six.workspace = true\nworkspace.members = ['f*']",
+            "./fork",
+        ),
+        ("pyproject.toml", POETRY + "six.git = 'git@example.org:a'", "git+ssh://git@example.org/a"),
+        ("pyproject.toml", f"[tool.pdm.dev-dependencies]\ntest = ['-e {GIT}']", GIT),
+        ("tox.ini", f"[testenv]\ndeps = {GIT}", GIT),
+        ("requirements-test.txt", GIT, GIT),
+    ],
+)
+def test_a_package_keeps_its_source(init, name, text, location):
+    fork = {"fork/pyproject.toml": "project.name = 'six'", "a fork/setup.py": ""}
+    files = TEST | fork | {"forks.txt": "six @ ./fork", name: text}
+    found = request(init(files, name if name.startswith("a.") else "."))
+    assert ([source.location for source in found.sources], found.requirements) == ([location], ())
+
+
+def test_a_group_keeps_its_sources_in_a_matrix_written_by_hand(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(f'dependency-groups.test = ["six>1"]\n{FROM_GIT}')
+    found = request_of(Variant(stack="s", groups=("test",)), tmp_path, with_pytest=False)
+    assert (found.source_names(), found.requirements) == ({"six"}, ())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.py", header('dependencies = ["six"]', f'tool.uv.index-url = "{INDEX}"')),
+        ("a.ipynb", notebook(f"!pip install -i {INDEX} six")),
+        ("pyproject.toml", f"{APP}[[tool.uv.index]]\nurl = '{INDEX}'\ndefault = true"),
+        ("pyproject.toml", f"{POETRY}six = '*'\n[[tool.poetry.source]]\nurl = '{INDEX}'"),
+        ("requirements-test.txt", f"-i {INDEX}\nsix\n-e ."),
+    ],
+)
+def test_a_package_keeps_its_index(init, name, text):
+    found = request(init(TEST | {name: text}, name if name.startswith("a.") else "."))
+    assert (found.options, found.requirements) == ((f"--index-url {INDEX}",), ("six",))
+
+
+def test_an_index_with_priority_must_be_among_the_users_own(init, monkeypatch):
+    pinned = f"[[tool.uv.index]]\nname = 'ours'\nurl = '{INDEX}'\nexplicit = true\n"
+    files = TEST | {"pyproject.toml": f"{APP}{pinned}[tool.uv.sources]\nsix.index = 'ours'"}
+    with pytest.raises(UsageError, match="Put that address in UV_INDEX"):
+        init(files)
+    monkeypatch.setenv("UV_INDEX", INDEX)
+    assert request(init(files)).requirements == ("six",)
+
+
+def test_the_frameworks_own_index_becomes_cuda(init, monkeypatch):
+    monkeypatch.setenv("REPROMATRIX_TORCH_INDEX", "https://index.example/whl")
+    text = notebook("!pip install torch -i https://index.example/whl/cu118", "!pip install six")
+    plan = init({"a.ipynb": text}, "a.ipynb")
+    assert [variant.cuda for variant in plan.variants.values()] == ["none", "11.8"]
+    assert request(plan).options == ()
+
+
+def test_the_case_of_a_suffix_does_not_matter(init):
+    plan = init({"A.IPYNB": notebook("%pip install a", "import numpy")}, "A.IPYNB", "MATRIX.YML")
+    assert asked(plan, "main") == "a numpy"
+    assert case_command(plan.cases["A"], Path.cwd())[0][1:3] == ["-m", "repromatrix_notebook"]
+    Path("MATRIX.lock").touch()
+    Path("ENV.YML").write_text("dependencies: [six]")
+    assert set(SourcePackage(location=".").file_digests(Path.cwd())) == {"A.IPYNB", "ENV.YML"}
+    found = request_of(Variant(stack="s", requirements="ENV.YML"), Path.cwd(), with_pytest=False)
+    assert found.conda_names() == {"six"}
+
+
 @pytest.mark.parametrize(
     ("given", "name", "text", "message"),
     [
@@ -296,6 +401,9 @@ def test_a_notebook_asks_for_what_it_installs_and_imports(init):
         (".", "setup.py", "1\nprint 'a'", "setup.py:2: "),
         (".", "notes.txt", "", "has no tests"),
         ("gone", "notes.txt", "", "gone: cannot be read"),
+        ("a.py", "a.py", header('dependencies = ["a @ https://example.org/a.zip"]'), "Download"),
+        ("a.py", "a.py", header('dependencies = ["a @ file:///gone"]'), "does not exist"),
+        ("a.ipynb", "a.ipynb", notebook(f"%pip install -i {INDEX} a", "%pip install b"), "has one"),
         ("a.ipynb", "a.ipynb", "[]", "is not a notebook"),
         ("a.py", "a.py", "# /// script\nimport a", "header never ends"),
         ("a.py", "a.py", "1\n# /// script\n# a =\n# ///", "a.py: .*line 3"),

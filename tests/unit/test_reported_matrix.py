@@ -101,6 +101,28 @@ def test_a_package_that_pip_complained_of_is_forced(draft):
     assert stack["override"] == ["torch"]
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "$ pip install git+https://example.org/acme/inhouse.git@v1",
+        "-e git+ssh://git@example.org/acme/mono.git@abc#egg=inhouse",
+        "pip install --extra-index-url https://example.org/simple inhouse",
+        "--index-url https://example.org/simple",
+        "pip install ./dist/inhouse-1.0-py3-none-any.whl",
+        "inhouse @ https://example.org/main.zip",
+        '# inhouse = { path = "../inhouse" }',
+    ],
+)
+def test_the_indexs_namesake_of_a_package_from_elsewhere_is_not_installed(draft, line):
+    report = "numpy==1.26.4\ninhouse==1.0\n"
+    assert draft(report + line, "import inhouse, numpy")[0]["packages"] == {"numpy": "1.26.4"}
+
+
+def test_a_package_that_conda_built_is_the_usual_one(draft):
+    report = "numpy @ file:///home/conda/build_artifacts/numpy_17/work\nscipy==1.11.4"
+    assert draft(report, "import numpy")[0]["packages"] == {"numpy": "any"}
+
+
 def test_no_address_or_path_in_a_report_is_installed(draft):
     report = """
         --extra-index-url https://example.org/simple
@@ -110,7 +132,4 @@ def test_no_address_or_path_in_a_report_is_installed(draft):
         Python version: 3.11.4, env: {A: b}
     """
     stack, _ = draft(report, "import numpy, pandas, scipy")
-    assert stack == {
-        "python": "3.11",
-        "packages": {"numpy": "any", "pandas": "any", "scipy": "1.11.4"},
-    }
+    assert stack == {"python": "3.11", "packages": {"scipy": "1.11.4"}}

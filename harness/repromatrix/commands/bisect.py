@@ -21,6 +21,7 @@ from repromatrix.commands.options import (
     repeat_options,
 )
 from repromatrix.environments.provider import open_matrix
+from repromatrix.runner.sandbox import backend_for_cells
 from repromatrix.runner.spec import SpecFactory
 from repromatrix.runner.worker import start_worker
 from repromatrix.search.bisect import BisectQuery, run_search
@@ -61,11 +62,12 @@ def command(
     query = BisectQuery(case, where or [], package, date, (start, end), between)
     query.check()
     matrix, lock = open_matrix(file)
+    chosen = backend_for_cells(backend.value, matrix, matrix.plan.cells)
     store = open_store(file, results)
     specs = SpecFactory(matrix, matrix.plan.cells, store.root, repeat, trace)
     logs = store.searches / new_run_id() / "logs"
     with showing_progress() as progress, start_worker(progress) as worker:
-        trials = CellTrials(worker, logs, progress, matrix, lock, specs, backend.value)
+        trials = CellTrials(worker, logs, progress, matrix, lock, specs, chosen)
         found = run_search(query, trials)
 
     again = ["repromatrix", "bisect", *filter(None, [case])]

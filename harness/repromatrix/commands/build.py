@@ -22,6 +22,7 @@ from repromatrix.errors import HarnessError, UsageError
 from repromatrix.files import cache_dir
 from repromatrix.matrix.where import select
 from repromatrix.runner.prebuild import Builder
+from repromatrix.runner.sandbox import backend_for_cells
 from repromatrix.runner.worker import start_worker
 from repromatrix.units import format_size
 
@@ -41,12 +42,13 @@ def command(
         raise UsageError(f"{bundle} is a folder. Give --bundle the name of a file.")
     matrix, lock = open_matrix(file, for_any_host=True)
     cells = select(matrix, where or ())
+    chosen = backend_for_cells(backend.value, matrix, cells)
     with (
         showing_progress() as progress,
         start_worker(progress) as worker,
         contextlib.closing(Builder(matrix, lock, worker, progress)) as builder,
     ):
-        problems = builder.build(cells, backend.value, open_store(file, results).root)
+        problems = builder.build(cells, chosen, open_store(file, results).root)
         is_whole = not any(isinstance(problem, HarnessError) for problem in problems.values())
         if bundle and is_whole:
             builder.write_bundle(bundle)

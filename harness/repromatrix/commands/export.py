@@ -9,13 +9,19 @@ import typer
 
 from repromatrix.backends.base import base_image
 from repromatrix.commands.console import showing_progress
-from repromatrix.commands.options import DEFAULT_MATRIX, MatrixOption
+from repromatrix.commands.options import (
+    DEFAULT_BACKEND,
+    DEFAULT_MATRIX,
+    BackendOption,
+    MatrixOption,
+)
 from repromatrix.environments.export import Export, cut_notice
-from repromatrix.environments.provider import ensure_locked, open_matrix
+from repromatrix.environments.provider import ensure_locked, open_matrix, stored_lock
 from repromatrix.environments.request import requests_of
 from repromatrix.errors import UsageError
 from repromatrix.files import write_durably
 from repromatrix.matrix.where import named_cell
+from repromatrix.runner.sandbox import backend_for_cells
 
 
 class Format(str, Enum):
@@ -35,6 +41,7 @@ def command(
         Path | None, typer.Option("-o", "--output", metavar="PATH", help="Write to this file.")
     ] = None,
     file: MatrixOption = DEFAULT_MATRIX,
+    backend: BackendOption = DEFAULT_BACKEND,
 ) -> None:
     """Write a cell's environment as a requirements file, a conda file or a Dockerfile."""
     matrix, lock = open_matrix(file)
@@ -54,6 +61,8 @@ def command(
         and output.resolve() == (matrix.folder / variant.requirements).resolve()
     ):
         raise UsageError(f"{output} is the stack's own requirements file. Choose another name.")
+    if request.sources or not stored_lock(lock, request):  # resolving may run a package's code
+        backend_for_cells(backend.value, matrix, [cell])
     with showing_progress() as progress:
         export = Export(request, ensure_locked(lock, request, progress), variant.env)
     if form is Format.requirements:

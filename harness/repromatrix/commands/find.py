@@ -23,6 +23,7 @@ from repromatrix.commands.options import (
 from repromatrix.environments.provider import open_matrix
 from repromatrix.errors import UsageError
 from repromatrix.hosts.inventory import inventory
+from repromatrix.matrix.scripts import is_python
 from repromatrix.model import Target
 from repromatrix.predict.rules import Hardware
 from repromatrix.runner.worker import start_worker
@@ -66,7 +67,7 @@ def command(
     """Search for a Python and versions on which a script passes, and print them as requirements."""
     hardware, store = _hardware(gpu, driver), open_store(file, results)
     given = (arguments or [], requirements)
-    if Path(name).is_file() or name.endswith((".py", ".ipynb")) or not file.exists():
+    if Path(name).is_file() or is_python(name) or not file.exists():
         subject = script_subject(Path(name), *given, _target(hardware), store.root, backend.value)
     else:
         matrix, _ = open_matrix(file)
@@ -80,6 +81,7 @@ def command(
         attempts = AttemptRunner(subject, TrialRunner(worker, logs, progress), builds)
         found = Finder(attempts).run()
     found.add_predictions(builds)
+    found.notes += subject.remarks
 
     tried = f"Tried {count(attempts.runs, 'environment')}."
     facts = [tried + f" Logs: {logs}" * logs.is_dir()]

@@ -45,7 +45,9 @@ def command(
             print(textwrap.indent(script.code, "  | ", lambda _: True), end="\n\n")
             if undefined := script.undefined_names():
                 print(f"It is incomplete: it never defines {', '.join(undefined)}.")
-            print("Read it and the matrix's packages first. A container keeps it from your files.")
+            print("Read it first. It runs only in a container, unless you give --backend local.")
             options["--backend"] = "docker"
+    for remark in written.remarks:
+        print(textwrap.fill(remark, 100, break_on_hyphens=False, break_long_words=False))
     then = shlex.join(["repromatrix", "run", *repeat_options(options)])
-    print(f"Wrote {' and '.join(map(str, written))}. Next: {then}")
+    print(f"Wrote {' and '.join(map(str, written.files))}. Next: {then}")

@@ -6,12 +6,18 @@ from typing import Annotated
 import typer
 
 from repromatrix.commands.console import showing_progress
-from repromatrix.commands.options import DEFAULT_MATRIX, MatrixOption
+from repromatrix.commands.options import (
+    DEFAULT_BACKEND,
+    DEFAULT_MATRIX,
+    BackendOption,
+    MatrixOption,
+)
 from repromatrix.commands.variants import report_variants
 from repromatrix.environments.agreement import disagreement
 from repromatrix.environments.provider import ensure_locked, open_matrix
 from repromatrix.environments.request import EnvironmentRequest, requests_of
 from repromatrix.errors import HarnessError, UnavailableError
+from repromatrix.runner.sandbox import backend_for_cells
 
 
 def command(
@@ -19,10 +25,12 @@ def command(
     upgrade: Annotated[
         bool, typer.Option("--upgrade", help="Ignore the locked versions, and resolve again.")
     ] = False,
+    backend: BackendOption = DEFAULT_BACKEND,
 ) -> None:
     """Choose every variant's package versions, and write them to the lock file."""
     matrix, lock = open_matrix(file, upgrade=upgrade, for_any_host=True)
     plan = matrix.plan
+    backend_for_cells(backend.value, matrix, plan.cells)
     requests = requests_of(plan, matrix.folder, set(plan.variants))
     unique = {request.key: request for request in requests.values()}
 

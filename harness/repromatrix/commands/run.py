@@ -5,12 +5,14 @@ import os
 import shlex
 import sys
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import repromatrix.offline
+from repromatrix.backends import AUTO
 from repromatrix.commands.console import showing_progress
 from repromatrix.commands.options import (
     DEFAULT_BACKEND,
@@ -35,6 +37,7 @@ from repromatrix.progress import Progress
 from repromatrix.report.page.publish import PAGE, is_free
 from repromatrix.runner.executor import Executor, on_this_host
 from repromatrix.runner.resume import Assignment, matrix_file, resume_run
+from repromatrix.runner.sandbox import backend_for_cells
 from repromatrix.runner.scheduler import Scheduler
 from repromatrix.store.runs import RunOptions, new_run_id
 from repromatrix.table.history import with_history
@@ -111,6 +114,7 @@ def command(
         for n, source in sources.items()
         if source and source.name != "DEFAULT"
     }
+    asked = {stated.backend}
     store = open_store(file, results)
     run = run_id or (store.latest() if resume else new_run_id())
     if resume:
@@ -120,12 +124,14 @@ def command(
         _go_offline(last.model_copy(update=given) if last else stated)
         matrix, lock = open_matrix(file)
         assignments = resume_run(matrix, store, earlier, given | {"file": str(file)})
+        asked |= {shard.options.backend for shard in earlier.shards if shard.options}
     else:
         _go_offline(stated)
         matrix, lock = open_matrix(file)
         assignments = [Assignment(stated, select(matrix, where or ()))]
     required = [target for assignment in assignments for target in assignment.options.require]
     check_targets(matrix.plan, required)
+    assignments = [_sandboxed(matrix, assignment, asked) for assignment in assignments]
     # A wrapper such as nox says how it is called.
     program = shlex.split(os.environ.get("REPROMATRIX_RUN_COMMAND") or "repromatrix run")
     own = []
@@ -153,6 +159,16 @@ def command(
     else:
         print(f"No page was written, since {page} would replace a file of yours.", file=sys.stderr)
     raise typer.Exit(table.exit_status)
+
+
+def _sandboxed(matrix: Matrix, assignment: Assignment, asked: set[str]) -> Assignment:
+    """A resumed run keeps what `auto` chose, and that choice is not the user's consent."""
+    options = assignment.options
+    backend = options.backend if options.backend in asked else AUTO
+    backend = backend_for_cells(backend, matrix, assignment.cells)
+    if backend == AUTO:
+        return assignment
+    return replace(assignment, options=options.model_copy(update={"backend": backend}))
 
 
 def _go_offline(options: RunOptions) -> None:

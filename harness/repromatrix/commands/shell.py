@@ -19,6 +19,7 @@ from repromatrix.environments.request import requests_of
 from repromatrix.errors import HarnessError
 from repromatrix.hosts.inventory import require_runnable
 from repromatrix.matrix.where import named_cell
+from repromatrix.runner.sandbox import backend_for_cells
 from repromatrix.runner.spec import SpecFactory
 from repromatrix.runner.worker import start_worker
 
@@ -35,10 +36,11 @@ def command(
     matrix, lock = open_matrix(file)
     cell = named_cell(matrix, cell_id)
     require_runnable(matrix.plan, cell)
+    chosen = backend_for_cells(backend.value, matrix, [cell])
     request = requests_of(matrix.plan, matrix.folder, {cell.variant}).get(cell.variant)
     specs = SpecFactory(matrix, [cell], open_store(file, results).root)
     with showing_progress() as progress, start_worker(progress) as worker:
-        spec = specs.make(cell, environment_spec(lock, request, progress), backend.value)
+        spec = specs.make(cell, environment_spec(lock, request, progress), chosen)
         output = worker.run(replace(spec, interactive=True))
     if output.result.evidence:
         raise HarnessError(output.result.evidence)

@@ -54,7 +54,7 @@ class Export:
             # That variable also reaches the tools that build a package, and breaks them.
             create = f"PIP_NO_DEPS=1 {create}"
             later = [f"{p.name}=={p.version}" for p in self.locked.packages if not p.has_wheel]
-            later += map(self._source_line, request.sources)
+            later += self.source_lines()
         header = [f"On Linux {request.machine}: {create}"]
         if later:
             header.append(f"Then, in that environment: pip install --no-deps {shlex.join(later)}")
@@ -156,7 +156,10 @@ class Export:
             # pip passes over an index that does not answer, and would take the public namesakes.
             options.append("--no-index")
         pins = (p.line if with_hashes else f"{p.name}=={p.version}" for p in self.locked.packages)
-        return [*options, *pins, *map(self._source_line, self.request.sources)]
+        return [*options, *pins, *self.source_lines()]
+
+    def source_lines(self) -> list[str]:
+        return [self._source_line(source) for source in self.request.sources]
 
     def _source_line(self, source: SourcePackage) -> str:
         folder = self.request.folder

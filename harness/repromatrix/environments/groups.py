@@ -10,6 +10,7 @@ from packaging.errors import ExceptionGroup
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from repromatrix.environments.project_sources import located, pinned_indexes, require_searched_first
 from repromatrix.environments.requirements import RequirementsFile
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.errors import UsageError, suggest
@@ -37,8 +38,13 @@ def add_groups(listed: RequirementsFile, groups: Sequence[str]) -> None:
             raise UsageError(f"{os.path.relpath(paths[0])}: has no group '{group}'. {advice}")
         for path in having:
             for line in group_lines(path, projects[path], group):
-                if not _extends_project(listed, Requirement(line), path, projects[path]):
-                    listed.add(path, line, f": group '{group}'")
+                requirement = Requirement(line)
+                if _extends_project(listed, requirement, path, projects[path]):
+                    continue
+                for url in pinned_indexes(requirement.name, projects[path], path):
+                    require_searched_first(url, path, listed.options)
+                line = str(located(requirement, projects[path], path))
+                listed.add(path, line, f": group '{group}'")
 
 
 def group_lines(path: Path, project: dict[str, Any], group: str) -> tuple[str, ...]:

@@ -80,8 +80,9 @@ def _has_older_wheel(uv: Uv, problem: ResolverInput, name: str) -> bool:
 def _direct(uv: Uv, problem: ResolverInput, projects: Projects) -> dict[str, bool]:
     """Map each direct requirement to whether something gives it a lower bound."""
     asked = [_read(line) for line in problem.requirements if "://" not in line]
+    sources = [line for line in problem.overrides if "://" in line]  # the copy lacks its neighbours
     for folder, extras in projects.items():
-        ranges = uv.requirements_of(folder, extras)
+        ranges = uv.requirements_of(folder, extras, sources)
         asked += [(name, versions.startswith((">", "=="))) for name, versions in ranges]
     bounded = {name for name, has_bound in (*asked, *map(_read, problem.constraints)) if has_bound}
     return {name: name in bounded for name, _ in asked}

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from repromatrix.credentials import identity_of
 from repromatrix.environments.requirements import RequirementsFile
 from repromatrix.environments.sources import SourcePackage
-from repromatrix.files import digest
+from repromatrix.files import digest, is_yaml
 from repromatrix.frameworks import plain_name
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.model import FrozenModel, Package, Plan, Variant
@@ -77,6 +77,9 @@ class EnvironmentRequest(FrozenModel):
 
     def conda_names(self) -> set[str]:
         return {*(package.name for package in self.conda), *self.conda_specs}
+
+    def source_names(self) -> set[str]:
+        return {canonicalize_name(source.name) for source in self.sources if source.name}
 
     def addresses(self) -> list[str]:
         """List the settings that may have a URL, and so credentials, in them."""
@@ -180,7 +183,7 @@ def _read_files(variant: Variant, folder: Path, own: Collection[str]) -> Require
     """Read the stack's requirements file and groups. Its own local packages join the sources."""
     listed = RequirementsFile(folder)
     path = folder / os.path.expanduser(variant.requirements or "")
-    if variant.requirements and path.suffix in (".yml", ".yaml"):
+    if variant.requirements and is_yaml(path):
         from repromatrix.environments.conda_file import read_conda_file
 
         read_conda_file(listed, path)

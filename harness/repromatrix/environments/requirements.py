@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 
@@ -74,7 +75,9 @@ class RequirementsFile:
         except InvalidRequirement:
             raise ValueError(f"'{text}' is not a requirement. Write it as numpy==1.26.4.") from None
         if requirement.url:
-            url = requirement.url.removeprefix("file://")
+            url = requirement.url
+            if url.startswith("file://"):
+                url = unquote(url.removeprefix("file://"))
             self._add_source(path, url, requirement.name, tuple(sorted(requirement.extras)))
         else:
             (self.constraints if as_constraints else self.requirements).append(str(requirement))

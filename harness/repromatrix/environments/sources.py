@@ -16,6 +16,7 @@ from repromatrix.files import (
     file_digest,
     is_bundle,
     is_job_log,
+    is_yaml,
     own_output_files,
 )
 from repromatrix.matrix.values import is_git
@@ -106,10 +107,9 @@ def _files(root: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(root, followlinks=True):
         here = Path(parent)
         folders[:] = [name for name in folders if not _is_product(here / name, here == root)]
+        locks = {f"{Path(name).stem}.lock" for name in names if is_yaml(Path(name))}
         for name in names:
-            matrices = ((here / name).with_suffix(suffix) for suffix in (".yaml", ".yml"))
-            is_lock = name.endswith(".lock") and any(map(Path.exists, matrices))
-            is_ours = is_lock or here / name in output or _is_matrix(here / name, root)
+            is_ours = name in locks or here / name in output or _is_matrix(here / name, root)
             is_ours = (
                 is_ours or is_bundle(here / name) or (here == root and is_job_log(root / name))
             )
@@ -119,7 +119,7 @@ def _files(root: Path) -> Iterator[Path]:
 
 def _is_matrix(file: Path, root: Path) -> bool:
     """Editing the matrix that installs a project must not build the project again."""
-    if file.parent != root or file.suffix not in (".yaml", ".yml") or not file.is_file():
+    if file.parent != root or not is_yaml(file) or not file.is_file():
         return False
     return set(re.findall(rb"(?m)^(stacks|cases):", file.read_bytes())) == {b"stacks", b"cases"}
 

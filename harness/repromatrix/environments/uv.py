@@ -96,11 +96,13 @@ class Uv:
         (package,) = (self.only(index) if index else self).each([requirement]).packages.values()
         return package
 
-    def requirements_of(self, project: Path, extras: Sequence[str]) -> list[tuple[str, str]]:
+    def requirements_of(
+        self, project: Path, extras: Sequence[str], overrides: Sequence[str]
+    ) -> list[tuple[str, str]]:
         """List a local project's own requirements, each as a name and uv's range of versions."""
         file = next(filter(Path.exists, (project / name for name in PROJECT_FILES)))
         flags = [str(file), "--no-deps", "--verbose", *(f"--extra={extra}" for extra in extras)]
-        log = self._compile(ResolverInput([]), *flags).stderr
+        log = self._compile(ResolverInput([], overrides=overrides), *flags).stderr
         found = re.findall(r"Adding direct dependency: ([\w.-]+)(?:\[.*?\])?(?:\{.*?\})?(.*)", log)
         return [(canonicalize_name(name), versions) for name, versions in found]
 

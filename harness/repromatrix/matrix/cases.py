@@ -10,7 +10,7 @@ from repromatrix.files import digest
 from repromatrix.matrix.context import MatrixContext
 from repromatrix.matrix.document import Place
 from repromatrix.matrix.schema import CaseSpec
-from repromatrix.matrix.scripts import script_position, unrun_tests
+from repromatrix.matrix.scripts import is_python, script_position, unrun_tests
 from repromatrix.matrix.selectors import (
     Facts,
     Key,
@@ -59,9 +59,9 @@ def _command(context: MatrixContext, place: Place, spec: CaseSpec) -> tuple[str,
         return ("python", spec.run)
     assert spec.run
     program, *arguments = spec.run
-    if program.endswith((".py", ".ipynb")):
+    if is_python(program):
         context.require_path((*place, "run"), program)
-    if program.endswith((".py", ".ipynb")) or program.startswith("-"):
+    if is_python(program) or program.startswith("-"):
         return ("python", program, *arguments)
     return ("python" if program == "python3" else program, *arguments)
 
@@ -69,7 +69,7 @@ def _command(context: MatrixContext, place: Place, spec: CaseSpec) -> tuple[str,
 def _require_tests_run(context: MatrixContext, place: Place, before: str, script: str) -> None:
     script = f"{script.replace('.', '/')}.py" if before == "-m" else script
     path = context.document.path.parent / os.path.expanduser(script)
-    if script.endswith(".py") and (problem := unrun_tests(path)):
+    if script.lower().endswith(".py") and (problem := unrun_tests(path)):
         raise context.error(place, f"{script} {problem}. Write 'pytest: {script}' instead.")
 
 

@@ -10,6 +10,7 @@ from repromatrix.matrix.schema import Every, MatrixSpec
 # We read every scalar as text, but an editor reads 3.11 as a number.
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _HELP = {
+    "untrusted": "Run and build only in a container, unless --backend local is given.",
     "stacks": "The software to try. Every combination of the listed values is run.",
     "targets": "Hardware. Default: the CPU, and each GPU model of the host.",
     "cases": "The reproducers.",

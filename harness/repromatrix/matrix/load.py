@@ -25,6 +25,7 @@ class Matrix:
     plan: Plan
     selector_keys: SelectorKeys
     names_targets: bool  # if not, its targets are those of this host
+    is_untrusted: bool
 
     @property
     def folder(self) -> Path:
@@ -85,7 +86,7 @@ def load_matrix(
         cells=tuple(cells),
         releases=expander.releases,
     )
-    return Matrix(path, plan, context.selector_keys, bool(spec.targets))
+    return Matrix(path, plan, context.selector_keys, bool(spec.targets), spec.untrusted)
 
 
 def _targets(spec: MatrixSpec, host_gpus: Callable[[], list[str]]) -> dict[str, Target]:

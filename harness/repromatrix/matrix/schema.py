@@ -243,6 +243,7 @@ class MatrixSpec(Section):
     """Validates a whole matrix file."""
 
     version: Annotated[int, BeforeValidator(_version)] = 1
+    untrusted: Annotated[bool, BeforeValidator(values.boolean)] = False
     stacks: Annotated[dict[Name, StackSpec], _mapping("np: {packages: {numpy: any}}")]
     targets: Annotated[dict[Name, TargetSpec], _mapping("t4: {gpu: T4}")] = {}
     cases: Annotated[dict[Name, CaseSpec], _mapping("bug: {run: bug.py}")]

@@ -1,11 +1,14 @@
 """Finding the script in a command, and refusing one that would pass without running its tests."""
 
 import ast
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-_TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py")
+# The first line of a script that `init --from` saves. Such files exist, so it must never change.
+REPORT_MARK = "# Taken from a bug report by `repromatrix init`."
+_TEST_FILE = re.compile(r"(?i)test_.*\.py|.*_test\.py")
 _RUNS_TESTS = re.compile(r"main|run_?tests?|run_module_suite|TextTestRunner|globals|locals|vars")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _WORK = (ast.For, ast.While, ast.With, ast.Assert, ast.Raise)
@@ -21,6 +24,23 @@ def script_position(command: Sequence[str]) -> int | None:
             return None
         index += 2 if command[index] in ("-W", "-X") else 1
     return index if index < len(command) else None
+
+
+def is_notebook(path: str | Path) -> bool:
+    return str(path).lower().endswith(".ipynb")
+
+
+def is_python(path: str | Path) -> bool:
+    """Whether its name is that of a Python script or a notebook."""
+    return str(path).lower().endswith((".py", ".ipynb"))
+
+
+def is_from_a_report(script: Path) -> bool:
+    if not (os.path.isfile(script) and os.access(script, os.R_OK)):
+        return False
+    with script.open("rb") as file:
+        # The user may have put a header of their own above it.
+        return REPORT_MARK.encode() in file.read(1 << 16)
 
 
 def defines_tests(script: Path) -> bool:

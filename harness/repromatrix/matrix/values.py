@@ -145,7 +145,11 @@ def is_git(wanted: str) -> bool:
 def is_path(wanted: str) -> bool:
     if is_git(wanted) or wanted.startswith("~="):
         return False
-    return wanted.startswith((".", "~")) or "/" in wanted or wanted.endswith((".whl", ".tar.gz"))
+    return (
+        wanted.startswith((".", "~"))
+        or "/" in wanted
+        or wanted.lower().endswith((".whl", ".tar.gz"))
+    )
 
 
 def wanted(value: Any) -> str:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from repromatrix.matrix.scripts import script_position
+from repromatrix.matrix.scripts import is_notebook, script_position
 from repromatrix.model import Case, Mount
 
 _SCRIPTS = (".py", ".ipynb", ".sh")
@@ -30,7 +30,7 @@ def case_command(case: Case, folder: Path) -> tuple[list[str], list[Mount]]:
             outside.append(Mount(path=spelled))
         command[index] = spelled + command[index].removeprefix(name)
     position = script_position(command)
-    if position and command[position].endswith(".ipynb"):
+    if position and is_notebook(command[position]):
         command[position:position] = ["-m", "repromatrix_notebook"]
     return command, outside
 
@@ -41,7 +41,9 @@ def outside_scripts(case: Case, folder: Path) -> list[str]:
     for _, name, path in _named_paths(case, folder):
         if not path.is_relative_to(folder):
             # Other arguments may name what the case writes, such as a report.
-            is_script = path.is_file() and (path.suffix in _SCRIPTS or os.access(path, os.X_OK))
+            is_script = path.is_file() and (
+                path.suffix.lower() in _SCRIPTS or os.access(path, os.X_OK)
+            )
             for file in [path] if is_script else path.rglob("test_*.py") if is_suite else ():
                 found.append(os.path.relpath(file, folder) if name[0] == "." else str(file))
     return found

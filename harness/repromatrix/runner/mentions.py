@@ -24,7 +24,7 @@ def mentioned_files(case: Case, files: FileSnapshot) -> tuple[str, ...]:
     while words:
         for path in set(by_name.get(words.pop(), ())) - found:
             found.add(path)
-            if path.endswith(_CODE) and path in files.contents:
+            if path.lower().endswith(_CODE) and path in files.contents:
                 words |= _names_in(os.fsdecode(files.contents[path][0]))
     return tuple(sorted(found))
 

@@ -23,7 +23,7 @@ _PYTEST_INTERRUPTED, _PYTEST_NO_TESTS = 2, 5
 _FULL, _NEARLY_FULL = 1 << 20, 1 << 30
 # unittest exits 0 if it skipped every test, and before Python 3.12 if it found none.
 _RAN_NO_TESTS = re.compile(r"(?m)^Ran (?:0 tests in \d|(\d+) tests? in .*\n\nOK \(skipped=\1\))")
-_NOTEBOOK_CELL = re.compile(r'File "[^"]*\.ipynb, (cell \d+)", line \d+(?:, in <module>)?\n')
+_NOTEBOOK_CELL = re.compile(r'File "[^"]*\.(?i:ipynb), (cell \d+)", line \d+(?:, in <module>)?\n')
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,9 @@ class SpecFactory:
         """List the scripts that no other file mentions, which only their own cases can use."""
         named = {word for case in self._plan.cases.values() for word in case.command}
         contents = {n: c[0] for files in self._files.values() for n, c in files.contents.items()}
-        code = {name: data for name, data in contents.items() if name.endswith((".py", ".sh"))}
+        code = {
+            name: data for name, data in contents.items() if name.lower().endswith((".py", ".sh"))
+        }
         return tuple(
             script
             for script in sorted(named & code.keys())

@@ -42,13 +42,6 @@ def parse_ini(text: str, path: Path) -> dict[str, dict[str, str]]:
     return {name: dict(parser[name]) for name in parser.sections()}
 
 
-def table(document: Any, *keys: str) -> dict[str, Any]:
-    """Return the nested table at `keys`, or an empty one."""
-    for key in keys:
-        document = document.get(key) if isinstance(document, dict) else None
-    return document if isinstance(document, dict) else {}
-
-
 def lines_of(value: Any) -> list[str]:
     """Return the entries of a list, or the lines of a text, without comments and blanks."""
     entries = value if isinstance(value, list) else str(value or "").splitlines()

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,7 @@ class DraftStack:
     packages: dict[str, DraftValue] = field(default_factory=dict)
     override: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()  # those of the remarks that `init` also prints
     cpu_only: bool = False  # for a stack without `cuda`, which would run on every target
 
 
@@ -59,6 +61,16 @@ def yaml_list(texts: Iterable[str]) -> str:
 
 def yaml_line(depth: int, key: str, text: str = "", note: str = "") -> str:
     return f"{'  ' * depth}{key}: {text}".rstrip() + (f"  # {note}" if note else "")
+
+
+def comment_lines(depth: int, *texts: str) -> list[str]:
+    margin = f"{'  ' * depth}# "
+    lines = []
+    for text in texts:
+        # A report may hold characters that YAML refuses, even in a comment.
+        safe = "".join(letter if letter.isprintable() else " " for letter in text)
+        lines += textwrap.wrap(safe, 100, initial_indent=margin, subsequent_indent=margin)
+    return lines
 
 
 def package_lines(packages: dict[str, DraftValue], note: str = "") -> list[str]:

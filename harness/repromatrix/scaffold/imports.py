@@ -4,34 +4,47 @@ import ast
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from repromatrix.errors import UsageError
 from repromatrix.files import read_text
 from repromatrix.incell.repromatrix_notebook import DISPLAY_MAGIC, INSTALL_COMMAND
-from repromatrix.matrix import values
-from repromatrix.packages import package_of
-from repromatrix.scaffold.declarations import parse_requirement
+from repromatrix.matrix.scripts import is_notebook
+from repromatrix.packages import providers_of
 
 _MAGIC = re.compile(r"(?m)^\s*(\w+ *= *)?(%%?[a-z]|![\w./])")
 _IMPORT = re.compile(r"(?m)^\s*(?:from (\w+)[\w.]* import |import ([\w.][\w., ]*)(?=[#;]|$))")
-_PIP_OPTIONS_WITH_VALUE = re.compile(r"-[rcefit]|--.*(url|links|requirement|constraint|binary)")
 
 
-def distributions_of(modules: Iterable[str]) -> list[str]:
-    """Name each module's package. For one that the table lacks, this is a guess."""
-    return sorted({package_of(m) or values.package_name(m) for m in _third_party(modules)})
+def packages_for(modules: Iterable[str], named: Collection[str]) -> tuple[list[str], list[str]]:
+    """Return the packages to add to those `named`, and the modules whose package is not known.
+
+    A module's own name is never taken for its package's, since anybody can publish under it.
+    """
+    added, unknown = [], []
+    for module in sorted(modules):
+        providers = providers_of(module)
+        if any(name in named for name in providers or [canonicalize_name(module)]):
+            continue
+        if providers:
+            added.append(providers[0])
+        else:
+            unknown.append(module)
+    return added, unknown
 
 
-def _third_party(modules: Iterable[str]) -> set[str]:
+def unknown_remark(modules: Iterable[str]) -> str:
+    return (
+        f"No package is known for these imports, and none is guessed: {', '.join(modules)}. "
+        "If the stack lacks one, add it to 'packages'."
+    )
+
+
+def third_party(modules: Iterable[str]) -> set[str]:
     return {m for m in modules if m[0] != "_"} - sys.stdlib_module_names - {"repromatrix"}
-
-
-def imported_distributions(script: Path) -> list[str]:
-    return distributions_of(imported_modules(script))
 
 
 def imported_modules(script: Path) -> set[str]:
@@ -44,32 +57,17 @@ def imported_modules(script: Path) -> set[str]:
             pending += [file for file in [script.parent / f"{module}.py"] if file.is_file()]
     own = {file.stem for file in script.parent.glob("*.py")}
     own |= {file.parent.name for file in script.parent.glob("*/*.py")}
-    if script.suffix == ".ipynb":
-        code = INSTALL_COMMAND.sub("", DISPLAY_MAGIC.sub("", _notebook_code(script)))
+    if is_notebook(script):
+        code = INSTALL_COMMAND.sub("", DISPLAY_MAGIC.sub("", notebook_code(script)))
         if _MAGIC.search(code):
             modules.add("IPython")  # which runs its % and ! commands
-    return _third_party(modules - own)
-
-
-def installed_by(script: Path) -> Iterator[Requirement]:
-    """Yield what a notebook's `%pip install` lines ask for."""
-    code = _notebook_code(script) if script.suffix == ".ipynb" else ""
-    for command in INSTALL_COMMAND.finditer(code):
-        words = [word.strip("'\"") for word in command["arguments"].partition(" #")[0].split()]
-        for before, word in zip(["", *words], words, strict=False):
-            requirement = parse_requirement(word)
-            if (
-                requirement
-                and not word.endswith((".whl", ".txt"))
-                and not _PIP_OPTIONS_WITH_VALUE.fullmatch(before)
-            ):
-                yield requirement
+    return third_party(modules - own)
 
 
 def parse_script(script: Path) -> ast.Module:
     """Of a notebook, parse only the import lines, since its cells need not be valid Python."""
-    if script.suffix == ".ipynb":
-        lists = (one or several for one, several in _IMPORT.findall(_notebook_code(script)))
+    if is_notebook(script):
+        lists = (one or several for one, several in _IMPORT.findall(notebook_code(script)))
         names = (name for text in lists for name in re.findall(r"(?:^|,) *([^\W\d]\w*)", text))
         return ast.Module([ast.Import([ast.alias(name)]) for name in names], [])
     try:
@@ -94,7 +92,7 @@ def modules_in(nodes: Iterable[ast.AST]) -> set[str]:
     return {".".join(name.split(".")[: 1 + name.startswith("google.")]) for name in names}
 
 
-def _notebook_code(notebook: Path) -> str:
+def notebook_code(notebook: Path) -> str:
     try:
         cells = json.loads(read_text(notebook, 1 << 30))["cells"]
         return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")

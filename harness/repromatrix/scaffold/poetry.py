@@ -1,8 +1,13 @@
 """Translating Poetry's dependency tables into standard requirements."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from repromatrix.environments.project_sources import cuda_of_index, url_of
+from repromatrix.toml import table, tables
 
 
 def requirement_lines(dependencies: dict[str, Any]) -> Iterator[str]:
@@ -15,11 +20,8 @@ def requirement_lines(dependencies: dict[str, Any]) -> Iterator[str]:
 
 def _line(name: str, entry: dict[str, Any]) -> str:
     line = name + (f"[{','.join(entry['extras'])}]" if entry.get("extras") else "")
-    if "git" in entry:
-        revision = entry.get("rev") or entry.get("tag") or entry.get("branch")
-        line += f" @ git+{entry['git']}" + (f"@{revision}" if revision else "")
-    elif "path" in entry:
-        line += f" @ file://{entry['path']}"
+    if url := url_of(entry):
+        line += f" @ {url}"
     else:
         line += specifier(str(entry.get("version", "*")))
     clauses = re.findall(r"([<>=!~]+)([^,]+)", specifier(str(entry.get("python", "*"))))
@@ -27,6 +29,36 @@ def _line(name: str, entry: dict[str, Any]) -> str:
     markers += [f"sys_platform == '{entry['platform']}'"] if "platform" in entry else []
     markers += [f"({entry['markers']})"] if "markers" in entry else []
     return f"{line} ; {' and '.join(markers)}" if markers else line
+
+
+def url_of_dependency(tool: dict[str, Any], name: str) -> str | None:
+    """Find the URL of a package that an extra, or `[project]`, lists by its name alone."""
+    for key, entry in table(tool, "dependencies").items():
+        if canonicalize_name(key) == name and isinstance(entry, dict):
+            return url_of(entry)
+    return None
+
+
+def indexes(tool: dict[str, Any], names: Collection[str]) -> tuple[str | None, list[str]]:
+    """Return the index that replaces the usual one, and others that these packages may be on."""
+    lists = [table(tool, "dependencies"), table(tool, "dev-dependencies")]
+    lists += [table(group, "dependencies") for group in table(tool, "group").values()]
+    pinned = set()
+    for dependencies in lists:
+        for name, entries in dependencies.items():
+            if canonicalize_name(name) in names:
+                pinned |= {entry.get("source") for entry in tables(entries)}
+    primary, others = [], []
+    for source in tables(tool.get("source")):
+        url = source.get("url")  # the usual index has none
+        priority = source.get("priority", "secondary" if source.get("secondary") else "primary")
+        if priority in ("primary", "default"):
+            primary.append(url)
+        elif priority != "explicit" or source.get("name") in pinned:
+            others.append(url)
+    if len(primary) == 1 and primary[0] and not cuda_of_index(primary[0]):
+        return primary[0], list(filter(None, others))
+    return None, list(filter(None, [*primary, *others]))
 
 
 def specifier(constraint: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -19,10 +20,10 @@ from repromatrix.scaffold.declarations import (
     python_range,
     read_ini,
     requirements_in,
-    table,
 )
+from repromatrix.scaffold.origins import egg_name
 from repromatrix.scaffold.setup_py import setup_arguments
-from repromatrix.toml import read_toml
+from repromatrix.toml import read_toml, table
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,11 @@ def read_requirements(path: Path, project: Path, own_name: str | None = None) ->
     listed.read(path)
     lines = list(listed.requirements)
     for source in listed.sources:
-        egg = re.search(r"#egg=([\w.-]+)", source.location)
         if source.location == ".":
             lines += [f"{own_name}[{','.join(source.extras)}]"] if own_name else []
-        elif name := source.name or (egg and egg[1]):
-            lines.append(f"{name} @ {'' if source.is_git else 'file://'}{source.location}")
+        elif name := source.name or egg_name(source.location):
+            url = source.location if source.is_git else f"file://{quote(source.location)}"
+            lines.append(f"{name}[{','.join(source.extras)}] @ {url}")
     return requirements_in(lines, path)
 
 

@@ -21,6 +21,8 @@ from repromatrix.scaffold.drafts import (
     yaml_list,
     yaml_text,
 )
+from repromatrix.scaffold.origin_lines import stack_lines
+from repromatrix.scaffold.origins import Origins
 from repromatrix.scaffold.project import Project, read_project
 from repromatrix.scaffold.project_suite import ProjectSuite, find_suite
 from repromatrix.scaffold.pythons import supported_pythons
@@ -42,36 +44,41 @@ targets:
 """
 
 
-def project_matrix(folder: Path, only: Path | None, home: Path, day: str | None) -> str:
-    """`only` names the tests to run, if not all. `home` is the folder of the matrix file."""
-    project, suite = read_project(folder), find_suite(folder, only)
+def project_matrix(
+    folder: Path, only: Path | None, path: Path, day: str | None
+) -> tuple[str, Origins]:
+    """`only` names the tests to run, if not all. `path` is the matrix file's."""
+    project, suite, home = read_project(folder), find_suite(folder, only), path.parent
     if not suite.paths and (only or not project.name):
         raise UsageError(
             f"{only or folder}: has no tests, such as a test_*.py, and is not a package. "
             "Name a script or a notebook, as in `repromatrix init bug.py`."
         )
     needs = suite_requirements(project, suite)
+    if needs.file and needs.origins.lines:  # a stack has one requirements file
+        needs.origins.lines.insert(0, f"-r {os.path.abspath(needs.file)}")
     pythons, about_pythons = _pythons(project, day)
 
     def packages(python: str, is_lowest: bool = False) -> dict[str, DraftValue]:
         return _packages(project, needs, home, python, is_lowest)
 
-    shared = list(_shared_settings(project, needs, home, day))
+    shared = list(_shared_settings(project, needs, path, day))
     lines = [_HEADING, "stacks:"]
     # A requirement for some Pythons only splits the stack, since `packages` has no markers.
     for group in map_reduce(pythons, lambda python: str(packages(python))).values():
         name = "highest" if pythons[-1] in group else f"highest-{group[-1]}"
         lines.append(yaml_line(1, name, note="the newest releases that the requirements allow"))
         lines.append(yaml_line(2, "python", yaml_list(group), about_pythons))
-        lines += [*shared, *package_lines(packages(group[0])), ""]
+        lines += [*shared, *_package_lines(project, packages(group[0])), ""]
     if project.name or _has_lower_bounds(project):
         oldest = "the oldest, since old releases have no wheels for new Pythons"
         lines.append(yaml_line(1, "lowest", note="shows whether the lower bounds are true"))
         lines.append(yaml_line(2, "python", pythons[0], oldest))
         lines.append(yaml_line(2, "resolution", "lowest-direct"))
-        lines += [*shared, *package_lines(packages(pythons[0], is_lowest=True)), ""]
+        lines += [*shared, *_package_lines(project, packages(pythons[0], is_lowest=True)), ""]
     name = case_name(only) if only and only.is_file() else "tests"
-    return "\n".join([*lines, _TARGETS, "cases:", *_case(project, suite, name, home), ""])
+    lines += [_TARGETS, "cases:", *_case(project, suite, name, home), ""]
+    return "\n".join(lines), needs.origins
 
 
 def _pythons(project: Project, day: str | None) -> tuple[list[str], str]:
@@ -88,14 +95,16 @@ def _has_lower_bounds(project: Project) -> bool:
 
 
 def _shared_settings(
-    project: Project, needs: SuiteRequirements, home: Path, day: str | None
+    project: Project, needs: SuiteRequirements, path: Path, day: str | None
 ) -> Iterator[str]:
     if day:
         yield yaml_line(2, "as_of", day)
-    if any(map(framework_of, map(name_of, needs.everything(project)))):
+    yield from stack_lines(needs.origins, path)
+    has_framework = any(map(framework_of, map(name_of, needs.everything(project))))
+    if has_framework and not needs.origins.cudas:
         yield "    # cuda: none  # takes the framework's CPU build, which is far smaller"
-    if needs.file:
-        yield yaml_line(2, "requirements", yaml_text(os.path.relpath(needs.file, home)))
+    if needs.file and not needs.origins.lines:
+        yield yaml_line(2, "requirements", yaml_text(os.path.relpath(needs.file, path.parent)))
     if needs.groups:
         yield yaml_line(2, "groups", yaml_list(needs.groups))
 
@@ -113,7 +122,20 @@ def _packages(
     if is_lowest:
         promised = _promised(project)
         copied = [(r if name_of(r) in promised else _without_floor(r), note) for r, note in copied]
-    return entries | package_entries(copied, python, project.folder, home)
+    return entries | package_entries(copied, python, home)
+
+
+def _package_lines(project: Project, packages: dict[str, DraftValue]) -> list[str]:
+    lines = package_lines(packages)
+    others = []
+    for key, value in packages.items():
+        name = key.partition("[")[0]
+        if name != project.name and value.text.startswith((".", '".')):
+            others.append(name)
+    if project.name and others:
+        why = "each is built from a copy, and the project asks for the original"
+        lines.append(yaml_line(2, "override", yaml_list(others), why))
+    return lines
 
 
 def _promised(project: Project) -> set[str]:

@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from repromatrix.matrix.scripts import defines_tests, top_statements
-from repromatrix.scaffold.declarations import read_ini, table
-from repromatrix.scaffold.imports import distributions_of, modules_in
-from repromatrix.toml import read_toml
+from repromatrix.packages import package_of
+from repromatrix.scaffold.declarations import read_ini
+from repromatrix.scaffold.imports import modules_in, third_party
+from repromatrix.toml import read_toml, table
 
 _NEVER_TESTS = re.compile(r"\..*|.*\.egg|build|dist|node_modules|venv|__pycache__")
 # A test_*.py in one of these usually needs more than the suite does.
@@ -42,7 +45,8 @@ class ProjectSuite:
     ignored: list[str]
     options: list[str]  # those that the project's settings add
     plugins: list[str]
-    imports: list[str]  # distributions that a test file cannot be collected without
+    # The modules that a test file cannot be collected without, by the name of their package.
+    imports: dict[str, str]
 
 
 def find_suite(folder: Path, only: Path | None = None) -> ProjectSuite:
@@ -68,7 +72,8 @@ def find_suite(folder: Path, only: Path | None = None) -> ProjectSuite:
     own = {part.partition(".")[0] for file in code for part in file.parts}
     plugins = [n for n, sign in _PLUGINS.items() if _any_match(sign, [*settings, *options])]
     plugins += _words(settings.get("required_plugins"))
-    return ProjectSuite(paths, ignored, options, plugins, distributions_of(modules - own))
+    imports = {package_of(m) or canonicalize_name(m): m for m in sorted(third_party(modules - own))}
+    return ProjectSuite(paths, ignored, options, plugins, imports)
 
 
 def _pytest_settings(folder: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from repromatrix.explain.explanation import Explanation
 from repromatrix.scaffold.drafts import (
     DraftStack,
     DraftValue,
+    comment_lines,
     guess,
     package_lines,
     yaml_line,
@@ -21,15 +22,22 @@ _HEADING = """\
 # `repromatrix run` runs the CPU cells anywhere, and a GPU cell on a host that has its GPU.
 version: 1
 """
+_UNTRUSTED = "untrusted: true  # a stranger's code: it needs a container, or --backend local\n"
 _GPU_TARGET = "reported-gpu"
 
 
-def render_matrix(explanation: Explanation, stacks: list[DraftStack], case: str, run: str) -> str:
+def render_matrix(
+    explanation: Explanation, stacks: list[DraftStack], case: str, run: str, is_untrusted: bool
+) -> str:
     environment = explanation.environment
     on_gpu = any(value.text != "none" for stack in stacks for value in stack.cuda)
     any_device = any(not stack.cuda and not stack.cpu_only for stack in stacks)
     has_gpu = on_gpu or bool(environment.gpu or environment.driver)
-    lines = [_HEADING, "stacks:", *_comments(1, *explanation.notes)]
+    lines = [
+        _HEADING + _UNTRUSTED if is_untrusted else _HEADING,
+        "stacks:",
+        *comment_lines(1, *explanation.notes),
+    ]
     for stack in stacks:
         lines += [*_stack(stack), ""]
     lines += ["targets:", "  cpu: {}"]
@@ -37,7 +45,7 @@ def render_matrix(explanation: Explanation, stacks: list[DraftStack], case: str,
         lines += _gpu_target(environment)
     if has_gpu and not (on_gpu or any_device):
         why = "The report shows no CUDA build, so no cell runs here. Add a version to `cuda`."
-        lines += _comments(2, why)
+        lines += comment_lines(2, why)
     lines += ["", "cases:", f"  {case}:", f"    {run}"]
     lines.append("    # outputs: [stdout]  # to compare what it prints, or files that it saves")
     baseline = next(s for s in stacks if not s.cuda or any(v.text == "none" for v in s.cuda))
@@ -51,7 +59,7 @@ def render_matrix(explanation: Explanation, stacks: list[DraftStack], case: str,
 
 def _stack(stack: DraftStack) -> Iterator[str]:
     yield yaml_line(1, stack.name, note=stack.about)
-    yield from _comments(2, *stack.remarks)
+    yield from comment_lines(2, *stack.remarks)
     yield yaml_line(2, "python", *stack.python)
     if stack.cuda:
         texts = ", ".join(value.text for value in stack.cuda)
@@ -76,7 +84,7 @@ def _gpu_target(environment: ReportedEnvironment) -> Iterator[str]:
     driver = _driver(environment.driver)
     capability = gpus.capability_of(environment.gpu or "any")
     if impossible := drivers.conflict(gpu.text, capability, driver.text.strip('"')):
-        yield from _comments(2, f"The report's driver is left out, since {impossible}.")
+        yield from comment_lines(2, f"The report's driver is left out, since {impossible}.")
     else:
         yield yaml_line(2, "driver", *driver)
 
@@ -102,18 +110,7 @@ def _gpu(name: str | None) -> DraftValue:
 def _expectation(explanation: Explanation) -> Iterator[str]:
     if explanation.evidence:
         seen = textwrap.shorten(explanation.evidence, 240, placeholder=" ...")
-        yield from _comments(2, f"The report shows {explanation.cause}: {seen}")
+        yield from comment_lines(2, f"The report shows {explanation.cause}: {seen}")
     if explanation.cause != "unknown":
-        yield from _comments(2, "Once a cell fails that way, this makes it a known failure:")
+        yield from comment_lines(2, "Once a cell fails that way, this makes it a known failure:")
         yield f"    # expect: [{{when: {{stack: reported}}, cause: {explanation.cause}}}]"
-
-
-def _comments(depth: int, *texts: str) -> list[str]:
-    margin = f"{'  ' * depth}# "
-    # A report may hold characters that YAML refuses, even in a comment.
-    safe = ("".join(c if c.isprintable() else " " for c in text) for text in texts)
-    return [
-        line
-        for text in safe
-        for line in textwrap.wrap(text, 100, initial_indent=margin, subsequent_indent=margin)
-    ]

@@ -6,13 +6,21 @@ from dataclasses import dataclass, field
 
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.explain.environment import ReportedBuild, ReportedEnvironment
+from repromatrix.explain.libraries import libraries
 from repromatrix.frameworks import framework_of, frameworks, plain_name
 from repromatrix.index.releases import Release, list_releases
+from repromatrix.packages import is_known
 from repromatrix.scaffold.drafts import DraftValue, guess
+from repromatrix.scaffold.imports import unknown_remark
 from repromatrix.scaffold.reported_needs import Needs, by_plain_name
+from repromatrix.scaffold.reported_sources import (
+    ANOTHER_INDEX,
+    PIP_INSTALL,
+    lists_another_index,
+    sources_in,
+)
 from repromatrix.versions import parse_version, satisfies
 
-_INSTALL = re.compile(r"\bpip3? install (.*)")
 _LISTED = 30
 
 
@@ -53,6 +61,7 @@ class Pins:
     wanted: list[str] = field(default_factory=list)  # the framework, and what the script needs
     optional: list[str] = field(default_factory=list)  # what those load if it is installed
     remarks: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # remarks on what the script lacks
 
 
 def choose_pins(
@@ -65,15 +74,26 @@ def choose_pins(
     wanted = dict.fromkeys([plain_name(build.distribution)] if build else []) | needs.required
     # NumPy is always pinned, because its releases break other packages most often.
     also = [name for name in sorted({*needs.in_traceback, "numpy"}) if not framework_of(name)]
-    pins = Pins(build)
+    pins, sources = Pins(build), sources_in(lines)
+    usual = ANOTHER_INDEX if lists_another_index(lines) else None
     for name in dict.fromkeys([*wanted, *needs.optional, *(n for n in also if n in reported)]):
         distribution = reported.pop(name, name)
         key = name if framework_of(name) else distribution
-        _add(pins, key, distribution, environment.packages.get(distribution), lookup)
+        version, source = environment.packages.get(distribution), sources.get(distribution, usual)
+        if _may_be_another_package(key, version, source):
+            pins.left_out.append(
+                f"{key} is left out, since it was installed from {source}, and the index's may be "
+                "another package. Add it by its path or git+ URL, or by its version."
+            )
+            continue
+        _add(pins, key, distribution, version, lookup)
         if key not in pins.packages:
             continue
         if distribution not in environment.packages:
             pins.packages[key] = _without_a_version(key, wanted[name], lines)
+        elif source not in (None, ANOTHER_INDEX):
+            why = f"the index's release; the reporter's is from {source}"
+            pins.packages[key] = guess(pins.packages[key].text, why)
         if name in wanted:
             pins.wanted.append(key)
         elif name in needs.optional:
@@ -82,14 +102,25 @@ def choose_pins(
         names = ", ".join(unvouched)
         pins.remarks.append(f"Only the report says what these are, so check them first: {names}.")
     if needs.unknown:
-        about = "The script also imports these, whose packages are not known. Add them if needed"
-        pins.remarks.append(f"{about}: {', '.join(needs.unknown)}.")
+        pins.left_out.append(unknown_remark(needs.unknown))
     if reported:
         rest = sorted(f"{name} {environment.packages[name]}" for name in reported.values())
         more = f" and {len(rest) - _LISTED} more" if len(rest) > _LISTED else ""
         about = "Also in the report, and worth a pin if the failure does not show"
         pins.remarks.append(f"{about}: {', '.join(rest[:_LISTED])}{more}.")
     return pins
+
+
+def is_vouched_for(name: str) -> bool:
+    """Whether one of our tables says that the index's package of this name is the real one."""
+    return is_known(name) or name in libraries() or bool(framework_of(name))
+
+
+def _may_be_another_package(name: str, version: str | None, source: str | None) -> bool:
+    if source is None or not is_vouched_for(name):
+        return source is not None
+    # A checkout of a known project is near the release that its version names.
+    return source != ANOTHER_INDEX and version is None
 
 
 def _add(
@@ -99,7 +130,7 @@ def _add(
     project = distribution if framework and framework.source_only else key
     if lookup.releases(project) == []:
         found = f"{distribution} {version}" if version else distribution
-        pins.remarks.append(f"{found} is not on the index. Add it by its path or git+ URL.")
+        pins.left_out.append(f"{found} is not on the index. Add it by its path or git+ URL.")
     elif version is None:
         pins.packages[key] = DraftValue("any")
     else:
@@ -110,7 +141,7 @@ def _add(
 
 def _without_a_version(name: str, why: str | None, lines: Sequence[str]) -> DraftValue:
     pin = re.compile(rf"(?i)(?<![\w-]){name.replace('-', '[-_]')}==(\d+(?:\.\d+)+)")
-    commands = (found[1] for found in map(_INSTALL.search, lines) if found)
+    commands = (found[1] for found in map(PIP_INSTALL.search, lines) if found)
     asked = {version for command in commands for version in pin.findall(command)}
     if len(asked) == 1:
         return guess(asked.pop(), "from a `pip install` in the report")

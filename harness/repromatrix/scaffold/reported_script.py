@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from repromatrix.causes.lines import printable
+from repromatrix.matrix.scripts import REPORT_MARK
 
 # Python obeys a `coding:` comment only in the first two lines. Below these, none can make the
 # file run as something other than what was shown.
-_HEADER = """\
-# Taken from a bug report by `repromatrix init`.
-# Read it before you run it.
+_HEADER = f"""\
+{REPORT_MARK}
+# Read it first. With the line above, it runs only in a container, or with --backend local.
 """
 _FENCE = re.compile(r"(?:`{3,}|~{3,}(?=\w*\s*$))(?:[ \t]*[\w+-]+[ \t]*$)?", re.MULTILINE)
 _IMPORT = re.compile(r"[ \t]*(?:>>> |In \[\d+\]: )?(?:import \w|from \w[\w.]* import )")

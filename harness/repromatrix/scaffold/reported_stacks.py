@@ -42,7 +42,8 @@ def draft_stacks(
         override=tuple(
             name for name in pins.packages if name not in pins.wanted or name in clashing
         ),
-        remarks=tuple(pins.remarks),
+        remarks=(*pins.left_out, *pins.remarks),
+        left_out=tuple(pins.left_out),
     )
     framework = framework_of(pins.build.distribution) if pins.build else None
     if framework and framework.name not in pins.packages:

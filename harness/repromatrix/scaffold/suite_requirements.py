@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 
 from repromatrix.environments.groups import group_lines
 from repromatrix.environments.requirements import RequirementsFile
+from repromatrix.packages import package_of
 from repromatrix.scaffold import poetry
 from repromatrix.scaffold.declarations import (
     lines_of,
@@ -18,11 +19,13 @@ from repromatrix.scaffold.declarations import (
     parse_requirement,
     read_ini,
     requirements_in,
-    table,
 )
+from repromatrix.scaffold.imports import unknown_remark
+from repromatrix.scaffold.origins import Origins, with_source
 from repromatrix.scaffold.project import Project, read_requirements
 from repromatrix.scaffold.project_suite import ProjectSuite
-from repromatrix.toml import read_toml
+from repromatrix.scaffold.script_needs import named_requirement
+from repromatrix.toml import read_toml, table
 
 _FOR_TESTS = ("test", "tests", "testing")
 _FOR_DEVELOPMENT = ("dev", "develop", "development")
@@ -34,6 +37,9 @@ _FILES = (
     "requirements/requirements[-_]{}",
     "{}/requirements",
     "ci/requirements[-_]{}",
+)
+_INDEX_OR_SOURCE = re.compile(
+    r"-[if]|--(\S*index|find-links)|(-e\s*)?(git\+|\w+://|(\.\.?|\{tox\w+\})/\w)"
 )
 # These come with `dev`, and their own bounds could keep a stack from resolving.
 _OTHER_TOOLS = re.compile(
@@ -50,6 +56,7 @@ class RequirementList:
     kind: Literal["group", "extra", "file", "other"]  # a stack can refer to all but the last
     name: str
     requirements: list[Requirement]
+    origins: Origins = field(default_factory=Origins)  # its indexes, and its sources with no name
 
 
 @dataclass
@@ -61,6 +68,7 @@ class SuiteRequirements:
     file: Path | None = None
     referred_to: list[Requirement] = field(default_factory=list)  # what those three hold
     copied: list[tuple[Requirement, str]] = field(default_factory=list)  # each with its source
+    origins: Origins = field(default_factory=Origins)
 
     def everything(self, project: Project) -> list[Requirement]:
         return [*project.dependencies, *self.referred_to, *(r for r, _ in self.copied)]
@@ -77,12 +85,28 @@ def suite_requirements(project: Project, suite: ProjectSuite) -> SuiteRequiremen
         found.file = project.requirements_file
     elif project.name is None:
         found.copied += [(requirement, "a dependency") for requirement in project.dependencies]
+    if project.requirements_file and not found.file:
+        found.origins.add_file(project.requirements_file, project.folder)
     for listed in for_tests:
         _add(found, listed, project, lambda name: False)
     for listed in broader:
         _add(found, listed, project, lambda n: _OTHER_TOOLS.fullmatch(n) and n not in suite.imports)
     _add_undeclared(found, project, suite)
+    _add_sources(found, project)
     return found
+
+
+def _add_sources(found: SuiteRequirements, project: Project) -> None:
+    """Name each package that is not from an index in the stack, where that outranks the index."""
+    path, settings = project.folder / "pyproject.toml", project.pyproject
+    if (project.folder / "uv.toml").is_file():
+        own = {"tool": {"uv": read_toml(project.folder / "uv.toml")}}
+        found.origins.add_settings(own, project.folder / "uv.toml", [])
+    found.origins.add_settings(settings, path, found.everything(project))
+    for requirement in (*project.dependencies, *found.referred_to):
+        if name_of(requirement) != project.name and with_source(requirement, settings, path).url:
+            found.copied.append((requirement, "the project's source for it"))
+    found.copied = [(with_source(r, settings, path), note) for r, note in found.copied]
 
 
 def _has_pytest(listed: RequirementList) -> bool:
@@ -125,6 +149,7 @@ def _add(
         origin = f"the {listed.kind} {listed.name}" if is_section else listed.name
         found.copied += [(requirement, f"from {origin}") for requirement in others]
         found.extras += itself
+        found.origins.add_all(listed.origins, project.folder)
         others = []
     found.referred_to += others + [r for extra in itself for r in project.extras.get(extra, ())]
 
@@ -140,13 +165,18 @@ def _add_undeclared(found: SuiteRequirements, project: Project, suite: ProjectSu
     # unless it is an optional dependency.
     has_list = bool(found.extras or found.groups or len(known) > len(project.dependencies))
     optional = {name_of(r): r for extra in project.extras.values() for r in extra}
-    for name in suite.imports:
+    unknown = []
+    for name, module in suite.imports.items():
         if name in names:
             continue
         if name in optional:
             found.copied.append((optional[name], "the tests import it"))
-        elif not has_list:
+        elif not has_list and package_of(module):
             found.copied.append((Requirement(name), "guess: the tests import it"))
+        elif not has_list:
+            unknown.append(module)
+    if unknown:
+        found.origins.remarks.append(unknown_remark(unknown))
 
 
 def _lists_named(project: Project, names: tuple[str, ...]) -> list[RequirementList]:
@@ -166,8 +196,10 @@ def _lists_named(project: Project, names: tuple[str, ...]) -> list[RequirementLi
             f"uv's {name}-dependencies": lines_of(table(tool, "uv").get(f"{name}-dependencies")),
         }
         for title, lines in tables.items():
-            if requirements := requirements_in((x for x in lines if x[0] != "-"), path):
-                found.append(RequirementList("other", title, requirements))
+            lines = list(lines)
+            requirements_in((line for line in lines if line[0] != "-"), path)  # names a mistake
+            if lines:
+                found.append(_pip_list(title, lines, path))
     return found or list(_files_named(project, names))
 
 
@@ -186,7 +218,20 @@ def _file(project: Project, file: Path) -> RequirementList:
     listed.read(file)
     # Its `-e .` would install the project twice, and its constraints would fix the versions.
     kind: Literal["file", "other"] = "other" if listed.sources or listed.constraints else "file"
-    return RequirementList(kind, name, read_requirements(file, project.folder, project.name))
+    found = RequirementList(kind, name, read_requirements(file, project.folder, project.name))
+    found.origins.add_file(file, project.folder)
+    return found
+
+
+def _pip_list(title: str, lines: list[str], path: Path) -> RequirementList:
+    """Read a tool's list, which may have pip's options, paths and URLs among its requirements."""
+    found = RequirementList("other", title, [])
+    for line in lines:
+        if requirement := named_requirement(line):
+            found.requirements.append(requirement)
+        elif _INDEX_OR_SOURCE.match(line):
+            found.origins.add_line(line, path)
+    return found
 
 
 def _group(project: Project, name: str) -> list[Requirement]:
@@ -209,9 +254,9 @@ def _lists_of_runners(project: Project) -> Iterator[RequirementList]:
     keys = ("deps", "dependencies", "extra-dependencies")
     lines = [line for key in keys for line in lines_of(settings.get(key))]
     # A line with a factor, as in `old: numpy<2`, is no requirement, and is left out.
-    requirements = list(filter(None, map(parse_requirement, lines)))
-    if requirements:
-        yield RequirementList("other", "Hatch" if settings is hatch else "tox", requirements)
+    listed = _pip_list("Hatch" if settings is hatch else "tox", lines, project.folder / "tox.ini")
+    if listed.requirements or listed.origins.lines:
+        yield listed
     elif project.tests_require:
         yield RequirementList("other", "tests_require", project.tests_require)
     for line in lines:

@@ -3,7 +3,9 @@
 import ast
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -13,17 +15,24 @@ from repromatrix.files import PROJECT_FILES, read_text, write_durably
 from repromatrix.matrix import values
 from repromatrix.matrix.scripts import unrun_tests
 from repromatrix.scaffold.declarations import (
-    lines_of,
+    name_of,
     python_range,
     read_script_header,
-    requirements_in,
-    table,
 )
 from repromatrix.scaffold.drafts import case_name, package_lines, python_for, yaml_line, yaml_text
-from repromatrix.scaffold.imports import imported_distributions, installed_by, parse_script
+from repromatrix.scaffold.imports import (
+    imported_modules,
+    packages_for,
+    parse_script,
+    unknown_remark,
+)
+from repromatrix.scaffold.origin_lines import requirements_file, stack_lines
+from repromatrix.scaffold.origins import Origins
 from repromatrix.scaffold.project_matrix import project_matrix
 from repromatrix.scaffold.pythons import supported_pythons
 from repromatrix.scaffold.requirement_entries import package_entries
+from repromatrix.scaffold.script_needs import declared_by
+from repromatrix.toml import table
 
 _OUTPUT_CALL = re.compile(
     r"print\((?!\)|.*file=)"
@@ -66,10 +75,17 @@ cases:
 """
 
 
-def write_matrix(path: Path, given: Path | None, as_of: str | None) -> list[Path]:
-    """Returns the files written. Nothing that exists is overwritten."""
+class Written(NamedTuple):
+    """Lists the files that `init` wrote, and what it had to leave to the user."""
+
+    files: list[Path]
+    remarks: Sequence[str]
+
+
+def write_matrix(path: Path, given: Path | None, as_of: str | None) -> Written:
+    """Nothing that exists is overwritten."""
     day = check_request(path, as_of)
-    written, home = [path], path.parent
+    written, home, origins = [path], path.parent, Origins()
     if given is None:
         script = home / "example.py"
         if not script.exists():
@@ -79,11 +95,16 @@ def write_matrix(path: Path, given: Path | None, as_of: str | None) -> list[Path
             raise UsageError(f"{script} already exists. Use it with `repromatrix init {script}`.")
         text = _script_matrix(script, home, day, "3.12", ["    packages:", _EXAMPLE_AXIS])
     elif folder := _project_of(given, home):
-        text = project_matrix(folder, None if folder.samefile(given) else given, home, day)
+        text, origins = project_matrix(folder, None if folder.samefile(given) else given, path, day)
     else:
-        text = _script_matrix(given, home, *_script_stack(given, home, day))
+        day, python = _day_and_python(given, day)
+        packages, origins = _script_packages(given, python, home)
+        text = _script_matrix(given, home, day, python, [*stack_lines(origins, path), *packages])
+    for file, lines in requirements_file(origins, path).items():
+        write_durably(file, lines.encode())
+        written.append(file)
     write_durably(path, text.encode())
-    return written
+    return Written(written, origins.remarks)
 
 
 def check_request(path: Path, as_of: str | None) -> str | None:
@@ -131,9 +152,8 @@ def _script_matrix(
     )
 
 
-def _script_stack(script: Path, home: Path, day: str | None) -> tuple[str | None, str, list[str]]:
-    """Return the day, the Python and the packages that a script or a notebook calls for."""
-    imported = imported_distributions(script)
+def _day_and_python(script: Path, day: str | None) -> tuple[str | None, str]:
+    parse_script(script)  # which names a file that cannot be read
     header = read_script_header(script)
     if cutoff := re.match(
         r"\d{4}-\d\d-\d\d", str(table(header, "tool", "uv").get("exclude-newer"))
@@ -144,15 +164,23 @@ def _script_stack(script: Path, home: Path, day: str | None) -> tuple[str | None
     if not allowed.contains(f"{python}.99"):
         pythons = supported_pythons(allowed, (), None, str(script))
         python = pythons[0] if Version(pythons[0]) >= Version(python) else pythons[-1]
-    if header is not None and "dependencies" in header:
-        requirements = requirements_in(lines_of(header["dependencies"]), script)
-        origin = "from the script's header"
-    else:
-        requirements = [*installed_by(script), *map(Requirement, imported)]
-        origin = "guessed from the imports"
-    entries = package_entries(((r, "") for r in requirements), python, script.parent, home)
-    lines = package_lines(entries, f"{origin}; to compare versions, list them, as in [1.26, 2.2]")
-    return day, python, lines or ["    # packages: {numpy: [1.26, 2.2]}"]
+    return day, python
+
+
+def _script_packages(script: Path, python: str, home: Path) -> tuple[list[str], Origins]:
+    """Return the stack's `packages`, and what else the script says of where they come from."""
+    requirements, origins = declared_by(script)
+    about = "from the script's header"
+    if "dependencies" not in table(read_script_header(script)):
+        named = {*map(name_of, requirements), *origins.names(script)}
+        added, unknown = packages_for(imported_modules(script), named)
+        requirements += map(Requirement, sorted(added))
+        about = "guessed from the imports"
+        if unknown:
+            origins.remarks.append(unknown_remark(unknown))
+    entries = package_entries(((r, "") for r in requirements), python, home)
+    lines = package_lines(entries, f"{about}; to compare versions, list them, as in [1.26, 2.2]")
+    return lines or ["    # packages: {numpy: [1.26, 2.2]}"], origins
 
 
 def _outputs(script: Path) -> str:

@@ -38,6 +38,7 @@ class ReleaseAxis:
     ) -> None:
         """`cells` differ only in this package. What it does not need follows the first's lock."""
         self._trials, self.name = trials, name
+        self._require_on_an_index(cells)
         self.cell, self._seed = self._first_lockable(cells)
         self._variant = trials.matrix.plan.variants[self.cell.variant]
         self._section = "conda" if name in self._variant.conda else "packages"
@@ -199,6 +200,16 @@ class ReleaseAxis:
         builds = (v for name, v in versions.items() if plain_name(name) == plain_name(self.name))
         return versions.get(self.name) or next(builds, None)
 
+    def _require_on_an_index(self, cells: Sequence[Cell]) -> None:
+        """The index's package of that name may be anybody's, unless a cell takes it from there."""
+        variants = self._trials.matrix.plan.variants
+        requests = [self._trials.request(cell, variants[cell.variant]) for cell in cells]
+        if all(self.name in request.source_names() for request in requests):
+            raise UsageError(
+                f"--package {self.name}: {cells[0].id} takes it from a path or from git, and not "
+                "from an index. To search the index's releases, add one of them to the stack."
+            )
+
     def _list(self) -> list[Release]:
         if self.name == "python":
             raise UsageError("--package python: list the Pythons in the stack's 'python' instead.")
@@ -209,8 +220,9 @@ class ReleaseAxis:
             raise UsageError(f"--package {self.name}: {self.cell.id} does not have it. {advice}")
         if self._section == "conda":
             return [Release(Version(text)) for text in list_versions(self.name, "conda")]
+        request = self._trials.request(self.cell, self._variant)
         try:
-            return list_releases(self.name)
+            return list_releases(self.name, options=request.options)
         except UnavailableError as error:
             raise UsageError(f"--package {self.name}: {error}") from None
 

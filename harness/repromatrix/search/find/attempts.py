@@ -57,6 +57,8 @@ class AttemptRunner:
         self.calendar = Calendar(request.options, now()[:10])
         self.asked = sorted({name_of(line) for line in request.requirements})
         self.pinned = set(request.pinned_names())
+        self._sources = request.source_names()  # which the index's namesakes must not replace
+        self._listed = [Requirement(line) for line in request.requirements]
         self.added: list[str] = []  # packages that a failure showed to be missing
         self.made: list[Attempt] = []
         self._compiled = set(self.asked)  # names that may have compiled wheels
@@ -71,7 +73,7 @@ class AttemptRunner:
             trial = self._trial(day, held)
             attempt = Attempt(day, held, trial, diagnose(trial, self._subject.spec.files.folder))
             missing = attempt.diagnosis.missing
-            if not missing or missing in (*self.asked, *self.added):
+            if not missing or missing in (*self.asked, *self.added, *self._sources):
                 self.made.append(attempt)
                 return attempt
             self.added.append(missing)
@@ -129,11 +131,18 @@ class AttemptRunner:
             if self.calendar.releases(name) and not self.calendar.releases(name, day):
                 del packages[name]
         for name in held.keys() - {PYTHON}:
-            package = packages.get(name, Package(name=name, wanted=ANY))
+            package = packages.get(name) or self._as_listed(name)
             wanted = ",".join(part for part in (package.wanted, held[name]) if part != ANY)
             packages[name] = package.model_copy(update={"wanted": wanted})
         as_of = None if day == self.calendar.today else day
         return variant_with(self._variant, packages=packages, as_of=as_of)
+
+    def _as_listed(self, name: str) -> Package:
+        """An entry in `packages` replaces a file's line, so it must keep its bounds and extras."""
+        same = [r for r in self._listed if name_of(r.name) == name]
+        bounds = [str(r.specifier) for r in same if r.specifier and not r.marker]
+        extras = sorted({extra for r in same for extra in r.extras})
+        return Package(name=name, wanted=",".join(bounds) or ANY, extras=tuple(extras))
 
     def _lock_with_wheels(
         self, variant: Variant, day: str

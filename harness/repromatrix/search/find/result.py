@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from repromatrix.environments.export import Export, cut_notice
 from repromatrix.report.grid import one_line
 from repromatrix.search.find.attempts import Attempt
 from repromatrix.search.find.calendar import PYTHON
@@ -102,13 +103,25 @@ class FindResult:
                 for name, prediction in builds.predictions(trial.lock).items()
             ] or ["nothing, for it has no GPU framework."]
 
+    def export(self) -> Export | None:
+        """Return the environment that passed, with its indexes and its git and local packages."""
+        spec = self.attempt.trial.spec
+        if not (self.attempt.passed and spec and spec.environment):
+            return None
+        request = spec.environment.request
+        # The search adds these for itself. With every version pinned, they change nothing.
+        options = [line for line in request.options if not line.startswith("--only-binary")]
+        return Export(request.changed(options=options), spec.environment.locked, {})
+
     def document(self, runs: int) -> dict[str, Any]:
         found, lock = self.attempt.passed, self.attempt.trial.lock
+        export = self.export()
         return {
             "found": found,
             "python": self.attempt.versions()[PYTHON] if found else None,
             "as_of": self.attempt.day if found else None,
             "packages": {p.name: p.version for p in lock.packages} if found and lock else {},
+            "sources": export.source_lines() if export else [],
             "runs": runs,
             "blockers": [asdict(blocker) for blocker in self.blockers],
         }
@@ -117,8 +130,10 @@ class FindResult:
 def render(result: FindResult, name: str, facts: Sequence[str]) -> str:
     """Write a requirements file. It has only comments, unless something passed."""
     lines = [f"# {line}".rstrip() for line in _comments(result, one_line(name), facts)]
-    if result.attempt.passed and (lock := result.attempt.trial.lock):
-        lines += [f"{package.name}=={package.version}" for package in lock.packages]
+    if export := result.export():
+        installed = export.pip_lines()
+        notices = [*export.left_out_of_requirements(), cut_notice("\n".join(installed))]
+        lines += [*(f"# {notice}" for notice in notices if notice), *installed]
     return "\n".join(lines) + "\n"
 
 

@@ -1,7 +1,7 @@
 """What `find` is to run: a script, or a case of the matrix with its versions set free."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 
 from repromatrix.environments.request import name_of, request_of
 from repromatrix.errors import HarnessError, UsageError, suggest
+from repromatrix.files import digest, is_yaml, own_dir, write_durably
 from repromatrix.frameworks import plain_name
 from repromatrix.hosts.inventory import refusal
 from repromatrix.matrix.load import Matrix
@@ -16,19 +17,20 @@ from repromatrix.matrix.scripts import script_position, unrun_tests
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.matrix.where import cells_of_case
 from repromatrix.model import Case, Package, Target, Variant
-from repromatrix.packages import also_needed_by, providers_of
+from repromatrix.packages import also_needed_by
+from repromatrix.runner.sandbox import backend_for_cells, backend_for_script
 from repromatrix.runner.snapshot import FileSnapshot
 from repromatrix.runner.spec import CellSpec, SpecFactory, harness_files
 from repromatrix.scaffold.declarations import (
-    lines_of,
     python_range,
     read_script_header,
-    requirements_in,
-    table,
 )
-from repromatrix.scaffold.drafts import case_name
-from repromatrix.scaffold.imports import imported_modules, installed_by, parse_script
+from repromatrix.scaffold.drafts import case_name, python_for
+from repromatrix.scaffold.imports import imported_modules, packages_for, parse_script
+from repromatrix.scaffold.requirement_entries import applies
+from repromatrix.scaffold.script_needs import declared_by
 from repromatrix.search.trials import variant_with
+from repromatrix.toml import table
 
 ANY = "any"
 
@@ -39,6 +41,7 @@ class Subject:
 
     spec: CellSpec
     pythons: SpecifierSet
+    remarks: Sequence[str] = ()
 
 
 def script_subject(
@@ -58,32 +61,26 @@ def script_subject(
     case = Case(name=case_name(script), command=command, is_pytest=is_suite)
 
     header = table(read_script_header(script))
-    declared = [
-        *requirements_in(lines_of(header.get("dependencies", [])), script),
-        *installed_by(script),
-    ]
-    packages = [
-        Package(name=name_of(r.name), wanted=str(r.specifier) or ANY, extras=tuple(r.extras))
-        for r in declared
-        if not r.url
-    ]
+    declared, origins = declared_by(script)
+    # A source's line has no marker once it is read, and no Python is chosen yet.
+    python = python_for(None)
+    lines = [str(r) for r in declared if not r.url or applies(r, python)] + origins.lines
     # Before 3.0, Matplotlib fails where there is no display.
-    variant = Variant(
-        stack="find", packages={p.name: p for p in packages}, env={"MPLBACKEND": "Agg"}
-    )
+    variant = Variant(stack="find", cuda=_cuda(origins.cudas, target), env={"MPLBACKEND": "Agg"})
+    variant = _with_lines(variant, folder, lines, requirements)
     spec = CellSpec(
         cell_id=case.name,
         label=case.name,
         case=case,
         params={},
-        variant=_completed(variant, folder, requirements, imported_modules(script)),
+        variant=_completed(variant, folder, imported_modules(script)),
         target=target,
         environment=None,
         files=FileSnapshot.take(folder, harness_files(results), set()),
         passed_variables={},
-        backend=backend,
+        backend=backend_for_script(backend, script),
     )
-    return Subject(spec, python_range(header.get("requires-python"), script))
+    return Subject(spec, python_range(header.get("requires-python"), script), origins.remarks)
 
 
 def case_subject(
@@ -103,6 +100,7 @@ def case_subject(
     cell = next((cell for cell in cells if not refusal(matrix.plan, cell)), None)
     if cell is None:
         raise HarnessError(f"No cell of {name} can run here: {refusal(matrix.plan, cells[0])}")
+    backend = backend_for_cells(backend, matrix, [cell])
     spec = SpecFactory(matrix, [cell], results).make(cell, None, backend)
 
     freed = {
@@ -116,23 +114,46 @@ def case_subject(
         script = matrix.folder / spec.case.command[position]
         modules = imported_modules(script) if script.is_file() else set()
     case = spec.case.model_copy(update={"command": (*spec.case.command, *arguments)})
-    variant = _completed(variant, matrix.folder, requirements, modules)
+    variant = _with_lines(variant, matrix.folder, [], requirements)
+    variant = _completed(variant, matrix.folder, modules)
     return Subject(replace(spec, case=case, variant=variant), SpecifierSet())
 
 
-def _completed(
-    variant: Variant, folder: Path, requirements: Path | None, modules: Iterable[str]
-) -> Variant:
-    """Add the requirements file, and a package for each known module that nothing provides."""
-    if requirements:
-        if not requirements.is_file():
-            raise UsageError(f"--requirements {requirements}: there is no such file.")
-        variant = variant_with(variant, requirements=os.path.relpath(requirements, folder))
+def _cuda(named: Collection[str], target: Target) -> str | None:
+    """Choose among the framework's own indexes that the script names."""
+    suited = [cuda for cuda in named if (cuda == "none") == (target.gpu is None)]
+    return max(suited or named, default=None)
+
+
+def _with_lines(variant: Variant, folder: Path, lines: list[str], given: Path | None) -> Variant:
+    """Join the stack's requirements file, these lines and `--requirements`, so that all hold."""
+    if given and not given.is_file():
+        raise UsageError(f"--requirements {given}: there is no such file.")
+    files = [folder / os.path.expanduser(variant.requirements)] if variant.requirements else []
+    if given:
+        files.append(Path(os.path.abspath(given)))
+    if not lines and len(files) < 2:
+        name = os.path.relpath(files[0], folder) if files else None
+        return variant_with(variant, requirements=name)
+    for file in files:
+        if is_yaml(file):
+            raise UsageError(
+                f"{os.path.relpath(file)}: a conda file cannot be joined with other requirements. "
+                "Put them all in its 'pip:' part."
+            )
+    text = "\n".join([*lines, *(f"-r {file}" for file in files)])
+    joined = own_dir() / "bisect" / f"{digest(text)}.txt"
+    write_durably(joined, text.encode())
+    joined.chmod(0o600)  # an address may have a password
+    return variant_with(variant, requirements=str(joined))
+
+
+def _completed(variant: Variant, folder: Path, modules: Iterable[str]) -> Variant:
+    """Add a package for each known module that nothing provides."""
     request = request_of(variant, folder, with_pytest=False)
-    named = {*map(name_of, request.requirements), *request.conda_names(), *variant.packages}
-    named |= {*map(plain_name, named), *(source.name or "" for source in request.sources)}
-    providers = [names for names in map(providers_of, sorted(modules)) if names]
-    added = [names[0] for names in providers if named.isdisjoint(names)]
+    named = {*map(name_of, request.requirements), *request.conda_names(), *request.source_names()}
+    named |= set(map(plain_name, named))
+    added, _ = packages_for(modules, named)
     added += [other for name in added for other in also_needed_by(name) if other not in named]
     packages = {name: Package(name=name, wanted=ANY) for name in added}
     return variant_with(variant, packages=packages | variant.packages)
