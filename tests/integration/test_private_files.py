@@ -63,6 +63,50 @@ def test_a_suite_that_writes_to_a_large_file_gets_a_copy_too(project, unshare):
     assert (project.folder / "large.bin").stat().st_size == 9 << 20
 
 
+SEES_ONLY_ITS_OWN = """
+    import glob, os
+    assert len(glob.glob("*.jpg")) == 600 and open("599.jpg").read() == "picture"
+    open("599.jpg", "a").write("more")
+    open("clips/new", "w").close()
+    data = glob.glob("*.wav") + glob.glob("clips/*")
+    copies = [name for name in data if not os.path.islink(name)]
+    assert copies == ["clips/new"], copies
+    if os.environ["SANDBOX"] == "docker":
+        original = os.path.dirname(os.path.realpath("0.wav"))
+        assert open(original + "/.env").read() == "" and os.listdir(original + "/.git") == []
+        os.symlink(original + "/.env", "out.txt")
+    open("out2.txt", "w").write("1")
+"""
+
+
+def require_shared_data(project, backend):
+    for number in range(600):
+        project.write(f"{number}.jpg", "picture")
+    for name in ("0.wav", "1.wav", "clips/0.wav", "clips/1.wav"):
+        os.truncate(project.write(name), 8 << 20)
+    project.write(".env", "TOKEN=sekret")
+    project.write(".git/config", "sekret")
+    project.scripts(c=SEES_ONLY_ITS_OWN)
+    project.matrix(
+        f"stacks: {{s: {{env: {{SANDBOX: {backend}}}}}}}\n",
+        "cases: {c: {run: c.py, outputs: out*.txt}}",
+    )
+    project.run("--backend", backend)
+    assert (project.folder / "599.jpg").read_text() == "picture"
+    assert not (project.folder / "clips/new").exists()
+    stored = [path for path in (project.folder / "results").rglob("*") if path.is_file()]
+    assert not any(b"sekret" in path.read_bytes() for path in stored)
+
+
+def test_of_many_files_only_those_that_the_case_writes_are_copied(project, backend):
+    require_shared_data(project.with_engine(), backend)
+
+
+def test_without_namespaces_the_cells_share_one_copy(project):
+    project.command = NO_NAMESPACES
+    require_shared_data(project, "local")
+
+
 def test_a_second_try_with_copies_hides_no_other_failure(project, tmp_path):
     project.write("large.bin", "x" * (9 << 20))
     project.scripts(

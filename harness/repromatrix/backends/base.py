@@ -56,7 +56,7 @@ class Launch:
     memory: int | None = None
     network: bool = False
     protected: Sequence[str] = ()  # paths on this host that it must not change
-    hidden: Sequence[str] = ()  # folders within its mounts that it sees as empty
+    hidden: Sequence[str] = ()  # files and folders within its mounts that it sees as empty
     splits_streams: bool = False  # whether standard output must be told from standard error
     has_users_paths: bool = False  # whether any mount is the user's, and so may have any owner
 

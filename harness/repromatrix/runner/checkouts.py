@@ -17,6 +17,7 @@ from packaging.utils import canonicalize_name
 
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.incell.repromatrix_installed import TEST_FOLDERS
+from repromatrix.runner.snapshot import make_private
 from repromatrix.runner.spec import CellSpec
 
 # Wheels ship these by mistake, and projects have their own.
@@ -124,22 +125,8 @@ def _link_files(
     if present <= links.keys() - kept:
         links = {place: package.installed}  # so that `--cov=FOLDER` measures what runs
     for link in links.keys() - kept:
-        _make_private(link.parent, work)
+        make_private(link.parent, work)
         if link.is_dir() and not link.is_symlink():
             shutil.rmtree(link)
         link.unlink(missing_ok=True)
         link.symlink_to(links[link])
-
-
-def _make_private(folder: Path, work: Path) -> None:
-    """A large folder is a link to the user's own. Replace it with a folder of links."""
-    place = work
-    for name in folder.relative_to(work).parts:
-        place /= name
-        entries = []
-        if place.is_symlink():
-            entries = list(place.resolve().glob("*"))
-            place.unlink()
-        place.mkdir(exist_ok=True)
-        for entry in entries:
-            (place / entry.name).symlink_to(entry)

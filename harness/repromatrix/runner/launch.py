@@ -15,6 +15,7 @@ from repromatrix.hosts.processes import OWNER_VARIABLE
 from repromatrix.model import Gpu, Mount
 from repromatrix.runner.checkouts import COMMONPLACE, checked_out_packages, use_installed
 from repromatrix.runner.command import case_command, pytest_position
+from repromatrix.runner.sharing import shared_paths
 from repromatrix.runner.spec import CellSpec, resolve_mounts
 from repromatrix.store.traces import MOST_CALLS
 
@@ -77,10 +78,11 @@ def prepare_launch(
     if command[0] == "python":
         command[0] = environment.runtime.python
     files, sees_host = spec.files, environment.backend.sees_host
-    links = [Mount(path=str(folder / name)) for name in files.layout.links if name not in copied]
-    linked = [*files.linked(sees_host), *(files.upward_links() if sees_host else ())]
+    shared, hidden = shared_paths(files, [mount.path for mount in asked])
+    links = [Mount(path=path) for path in shared]
+    outside = [*files.outside_links(), *files.upward_links()] if sees_host else []
     # The whole folder too, since a path through a link may lead back up into it.
-    protected = [folder / name for name in linked] + ([folder] if files.layout.links else [])
+    protected = [*shared, *(folder / name for name in outside), *([folder] if shared else [])]
     ours = [Mount(path=str(environment.incell)), Mount(path=str(scratch), writable=True)]
     return Launch(
         command=command,
@@ -92,7 +94,8 @@ def prepare_launch(
         memory=spec.case.memory,
         network=spec.case.network,
         protected=list(map(str, protected)),
-        has_users_paths=bool(linked or asked),
+        hidden=hidden,
+        has_users_paths=bool(protected or asked),
     )
 
 

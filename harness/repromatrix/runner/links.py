@@ -1,4 +1,4 @@
-"""What to do when a cell fails over a link: to a large file, or out of the matrix folder."""
+"""What to do when a cell fails over a link: to the user's data, or out of the matrix folder."""
 
 import os
 import re
@@ -10,9 +10,10 @@ from repromatrix.backends.base import Backend
 from repromatrix.errors import HarnessError
 from repromatrix.runner.outcome import Outcome
 from repromatrix.runner.snapshot import FileSnapshot
-from repromatrix.units import format_size
+from repromatrix.units import format_size, list_some
 
-MOST_COPIED = 1 << 30
+_MOST_NAMED = 3  # an error names one path, so each of them costs a try
+_PATH = re.compile(r"""['"]([^'"\0]+)['"]|([^\s'":\0]+)""")
 _REFUSED = re.compile(r"(?i)read-?only (file|database)|not write?able")
 # Libraries that drop the system's reason say one of these, but so do many other failures.
 _PERHAPS_REFUSED = re.compile(
@@ -21,21 +22,44 @@ _PERHAPS_REFUSED = re.compile(
 )
 
 
-def copied_from_the_start(files: FileSnapshot, backend: Backend) -> list[str]:
-    """List the links that must be copies, because the backend cannot make them read-only."""
-    linked = files.linked(backend.sees_host)
-    if not linked or backend.can_protect():
-        return []
-    # Beyond this a change is only noticed afterwards, and makes the cell an error.
-    return linked if files.size_of(linked) <= MOST_COPIED else []
-
-
-def was_refused(outcome: Outcome) -> bool:
-    return bool(outcome.failure and _REFUSED.search(_said(outcome)))
+def was_refused(outcome: Outcome, files: FileSnapshot) -> bool:
+    said = _said(outcome) if outcome.failure else ""
+    # A stand-in is read-only by its modes, and not by its mount.
+    return bool(_REFUSED.search(said) or (files.stand_in and "Permission denied" in said))
 
 
 def may_have_been_refused(outcome: Outcome) -> bool:
-    return was_refused(outcome) or bool(outcome.failure and _PERHAPS_REFUSED.search(_said(outcome)))
+    said = _said(outcome) if outcome.failure else ""
+    return bool(_REFUSED.search(said) or _PERHAPS_REFUSED.search(said))
+
+
+def copies_for_next_try(
+    outcome: Outcome, files: FileSnapshot, linked: list[str], copied: list[str]
+) -> list[str] | None:
+    """Add the paths that the error names. If that cannot help, copy all that is linked."""
+    if copied == linked or not may_have_been_refused(outcome):
+        return None
+    links, named = set(linked), set(copied)
+    roots = "|".join(re.escape(str(root)) for root in (files.folder, files.stand_in) if root)
+    for line in _said(outcome).splitlines():
+        if _REFUSED.search(line) or _PERHAPS_REFUSED.search(line):
+            for quoted, bare in _PATH.findall(line):
+                name = os.path.normpath(re.sub(rf"^({roots}|/.*?/work)/", "", quoted or bare))
+                if _is_plainly_under(name, links, files.folder):
+                    named.add(name)
+    outermost = [name for name in sorted(named) if named.isdisjoint(map(str, Path(name).parents))]
+    is_progress = outermost != copied and len(copied) < _MOST_NAMED
+    return outermost if is_progress and set(outermost) != links else linked
+
+
+def _is_plainly_under(name: str, links: set[str], folder: Path) -> bool:
+    """A write through one of the user's own links must reach the copy of what that leads to."""
+    for place in (Path(name), *Path(name).parents):
+        if str(place) in links:
+            return os.path.isdir((folder / name).parent)
+        if os.path.islink(folder / place):
+            break
+    return False
 
 
 def _said(outcome: Outcome) -> str:
@@ -45,7 +69,7 @@ def _said(outcome: Outcome) -> str:
 def require_room_to_copy(files: FileSnapshot, linked: list[str], scratch: Path) -> None:
     if (size := files.size_of(linked)) > shutil.disk_usage(scratch).free / 2:
         raise HarnessError(
-            f"The case seems to write to {', '.join(linked)}, and a private copy of "
+            f"The case seems to write to {list_some(linked)}, and a private copy of "
             f"{format_size(size)} does not fit. Name it in 'mounts', with :rw."
         )
 

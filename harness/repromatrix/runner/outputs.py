@@ -77,8 +77,15 @@ class Outputs:
         named = [folder / pattern] if (folder / pattern).exists() else folder.glob(pattern)
         for match in sorted(named) if pattern != STDOUT else ():
             for path in _files_in(match):
-                if path.is_file() and any(map(path.resolve().is_relative_to, reachable)):
+                if path.is_file() and self._could_read(path.resolve(), reachable):
                     yield path
+
+    def _could_read(self, path: Path, reachable: list[Path]) -> bool:
+        """The innermost mount decides, and a hidden path is a mount of nothing."""
+        for place in (path, *path.parents):
+            if place in reachable or str(place) in self._launch.hidden:
+                return place in reachable
+        return False
 
     def _portable(self, text: str) -> str:
         """Mark what only the worker knows to differ between cells, for `table/noise.py`."""

@@ -17,6 +17,9 @@ from repromatrix.files import digest, file_digest, is_bundle, is_job_log
 # Small things are copied, so that a case can overwrite them. Anything larger is linked.
 COPY_BYTES = 8 << 20
 COPY_FILES = 500
+# Code has room of its own, and more of it, since people edit it during a run.
+_CODE_ROOM = 4
+_CODE = (".py", ".ipynb", ".sh", ".toml", ".cfg", ".ini", ".yaml", ".yml", ".lock")
 
 _SECRET = (".git", ".env")
 _CLUTTER = ("__pycache__", ".nox", ".noxw", ".tox")
@@ -34,50 +37,94 @@ class Layout:
     links: list[str] = field(default_factory=list)  # to the original, which a container mounts
     symlinks: dict[str, str] = field(default_factory=dict)  # the user's own
     size: int = 0
+    copied_size: int = 0
     hides_something: bool = False
 
-    def add(self, inner: "Layout") -> None:
-        self.folders += inner.folders
-        self.copies += inner.copies
-        self.links += inner.links
-        self.symlinks |= inner.symlinks
-        self.size += inner.size
-        self.hides_something |= inner.hides_something
+    @classmethod
+    def joined(cls, parts: Iterable["Layout"]) -> "Layout":
+        whole = cls()
+        for part in parts:
+            whole.folders += part.folders
+            whole.copies += part.copies
+            whole.links += part.links
+            whole.symlinks |= part.symlinks
+            whole.size += part.size
+            whole.copied_size += part.copied_size
+            whole.hides_something |= part.hides_something
+        return whole
+
+    def as_links(self, name: str) -> "Layout":
+        """Lay out the file or folder `name` with no copy."""
+        if self.hides_something:  # which a link to the whole folder would show
+            return replace(self, copies=[], links=self.links + self.copies, copied_size=0)
+        return Layout(links=[name], size=self.size)
 
 
-def survey(root: Path, leave_out: Collection[Path], relative: str = "") -> Layout:
-    layout = Layout()
+def survey(root: Path, leave_out: Collection[Path]) -> Layout:
+    return _within_limits(_entries(root, leave_out, ""))
+
+
+def _entries(root: Path, leave_out: Collection[Path], relative: str) -> dict[str, Layout]:
+    """Lay out each entry of a folder by itself."""
     try:
         entries = list(os.scandir(root / relative))
     except OSError:
-        return layout
+        return {}
+    parts = {}
     for entry in entries:
         name, path = os.path.join(relative, entry.name), Path(entry.path)
         is_ours = not relative and (is_job_log(path) or is_bundle(path))
         if _is_hidden(path) or path in leave_out or is_ours:
-            layout.hides_something = True
+            parts[name] = Layout(hides_something=True)
         elif entry.is_symlink():
             target = path.resolve()
             inside = target.is_relative_to(root)
-            layout.symlinks[name] = os.path.relpath(target, path.parent) if inside else str(target)
+            spelled = os.path.relpath(target, path.parent) if inside else str(target)
+            parts[name] = Layout(symlinks={name: spelled})
         elif entry.is_dir() and not _is_clutter(path):
-            inner = survey(root, leave_out, name)
-            large = inner.size > COPY_BYTES or len(inner.copies) > COPY_FILES
-            if large and not inner.hides_something:
-                layout.add(Layout(links=[name], size=inner.size))
-            else:
-                layout.folders.append(name)
-                layout.add(inner)
+            parts[name] = _folder(name, _entries(root, leave_out, name))
         elif entry.is_file() and os.access(path, os.R_OK):
             size = entry.stat().st_size
-            (layout.links if size > COPY_BYTES else layout.copies).append(name)
-            layout.size += size
-    return layout
+            file = Layout(copies=[name], size=size, copied_size=size)
+            parts[name] = file.as_links(name) if size > COPY_BYTES else file
+    return parts
+
+
+def _folder(name: str, parts: dict[str, Layout]) -> Layout:
+    whole = Layout.joined(parts.values())
+    is_large = whole.size > COPY_BYTES or len(whole.copies) > COPY_FILES
+    if is_large and not whole.hides_something:
+        return whole.as_links(name)
+    return Layout.joined([Layout(folders=[name]), _within_limits(parts)])
+
+
+def _within_limits(parts: dict[str, Layout]) -> Layout:
+    """Copy a folder's smallest entries and link the rest, since small files add up."""
+    code, data = {}, {}
+    for name, part in parts.items():
+        if any(copy.lower().endswith(_CODE) for copy in part.copies):
+            code[name] = part
+        else:
+            data[name] = part
+    return Layout.joined([*_fitted(code, _CODE_ROOM), *_fitted(data, 1)])
+
+
+def _fitted(parts: dict[str, Layout], room: int) -> Iterator[Layout]:
+    size = files = 0
+    for name in sorted(parts, key=lambda name: (len(parts[name].copies), parts[name].size, name)):
+        part = parts[name]
+        fits = size + part.copied_size <= room * COPY_BYTES
+        if fits and files + len(part.copies) <= room * COPY_FILES:
+            size, files = size + part.copied_size, files + len(part.copies)
+            yield part
+        else:
+            yield part.as_links(name)
 
 
 def _is_hidden(path: Path) -> bool:
     holds_results = path.name == "runs" and any(path.glob("*/plans"))
-    return path.name in _SECRET or path.name.startswith(".env.") or holds_results
+    name = path.name.lower()
+    return name in _SECRET or name.startswith(".env.") or holds_results
 
 
 def _is_clutter(folder: Path) -> bool:
@@ -89,7 +136,7 @@ def _is_clutter(folder: Path) -> bool:
 class FileSnapshot:
     """Holds the matrix folder as it was when a command started, which is what its cells see.
 
-    Small files are held in memory. Large ones stay in place, and are known by size and time.
+    A few small files are held in memory. The rest stay in place, and are known by size and time.
     """
 
     folder: Path
@@ -102,6 +149,7 @@ class FileSnapshot:
     version: str  # a hash of all of the above, as the first host saw it
     # A log that `tee` or a batch system has just opened may grow while cells run.
     logs_since: float = field(default_factory=lambda: time.time() - 60)
+    stand_in: Path | None = None  # a copy of the folder, to which links lead in its place
 
     @classmethod
     def take(cls, folder: Path, hidden: set[Path], unhashed: set[Path]) -> "FileSnapshot":
@@ -118,18 +166,20 @@ class FileSnapshot:
         hashes = {name: sha[:12] for name, (sha, _) in shas.items()}
         ignored = frozenset(map(str, hidden | unhashed))
         snapshot = cls(folder, layout, contents, hashes, whole, ignored, {}, whole)
-        linked = snapshot.linked(with_outside=True)
-        hashes |= {name: _sample(folder / name, ignored) for name in linked}
+        linked = [
+            name for name in snapshot.linked(with_outside=True) if f"{folder}/{name}" not in ignored
+        ]
+        hashes |= {name: _sample(f"{folder}/{name}", ignored) for name in linked}
         return snapshot.watching(linked)
 
     def watching(self, names: Collection[str]) -> "FileSnapshot":
         """Add paths that cells read in place, so that a change to one can be noticed."""
         stamps = self.in_place | {name: self._stamp(name) for name in names}
-        with_logs = stamp((self.folder / name for name in names), self.ignored)
+        with_logs = stamp((os.path.join(self.folder, name) for name in names), self.ignored)
         return replace(self, in_place=stamps, version=digest([self.version, with_logs]))
 
     def _stamp(self, name: str) -> str:
-        return stamp([self.folder / name], self.ignored, self.logs_since)
+        return stamp([os.path.join(self.folder, name)], self.ignored, self.logs_since)
 
     def moved_to(self, folder: Path) -> "FileSnapshot":
         return replace(replace(self, folder=folder).watching(self.in_place), version=self.version)
@@ -166,26 +216,38 @@ class FileSnapshot:
     def populate(
         self, destination: Path, mounted: Collection[Path], copied: Collection[str] = ()
     ) -> None:
-        """Lay the files out in a cell's private folder. Links in `copied` become copies too."""
+        """Lay the files out in a cell's private folder.
+
+        The links in `copied` become copies too, and so do its paths inside a linked folder.
+        """
         destination.mkdir()
         for name in self.layout.folders:
             (destination / name).mkdir()
         for name, (data, mode) in self.contents.items():
             (destination / name).write_bytes(data)
             (destination / name).chmod(mode)
-        links = {name: str(self.folder / name) for name in self.layout.links}
-        for name, target in (links | self.layout.symlinks).items():
-            if name not in copied:
-                (destination / name).symlink_to(target)
-            elif (self.folder / name).is_dir():
-                self._copy_folder(name, destination)
-            else:
-                shutil.copy2(self.folder / name, destination / name)
+        links = self.layout.symlinks.copy()
+        for name in self.linked(with_outside=bool(self.stand_in)):
+            links[name] = f"{self.stand_in or self.folder}/{name}"
+        for name, target in links.items():
+            os.symlink(target, f"{destination}/{name}")
+        for name in copied:
+            self._copy(name, destination)
         for path in mounted:
             inside = path != self.folder and path.is_relative_to(self.folder)
             if inside and not os.path.lexists(place := destination / path.relative_to(self.folder)):
                 place.parent.mkdir(parents=True, exist_ok=True)
                 place.symlink_to(path)
+
+    def _copy(self, name: str, destination: Path) -> None:
+        """A name that does not exist yet gets only a folder in which the case can create it."""
+        original, place = self.folder / name, destination / name
+        make_private(place.parent, destination)
+        place.unlink(missing_ok=True)
+        if original.is_dir():
+            self._copy_folder(name, destination)
+        elif original.exists():
+            shutil.copy2(original, place)
 
     def _copy_folder(self, name: str, destination: Path) -> None:
         """Its own links are pointed at the private files, so that none leads back to the user's."""
@@ -199,6 +261,20 @@ class FileSnapshot:
                     break
             link.unlink()
             link.symlink_to(target)
+
+
+def make_private(folder: Path, work: Path) -> None:
+    """A large folder is a link to the user's own. Replace it with a folder of links."""
+    place = work
+    for name in folder.relative_to(work).parts:
+        place /= name
+        entries = []
+        if place.is_symlink():
+            entries = list(place.resolve().glob("*"))
+            place.unlink()
+        place.mkdir(exist_ok=True)
+        for entry in entries:
+            (place / entry.name).symlink_to(entry)
 
 
 def walk(
@@ -230,7 +306,7 @@ def stamp(
     )
 
 
-def _sample(root: Path, ignored: Collection[str]) -> str:
+def _sample(root: str, ignored: Collection[str]) -> str:
     """Hash what is too large to read whole, alike on every host.
 
     That is every file's size, all of the code, and three blocks each of the largest files.
@@ -238,12 +314,15 @@ def _sample(root: Path, ignored: Collection[str]) -> str:
     sizes = {
         path: found.st_size
         for path, found in walk([root], ignored)
-        if S_ISREG(found.st_mode) and (path == str(root) or not path.endswith(_LOGS))
+        if S_ISREG(found.st_mode) and (path == root or not path.endswith(_LOGS))
     }
-    read = {path: file_digest(Path(path)) for path in sizes if path.endswith(".py")}
+    if sizes.get(root, math.inf) <= 3 * _BLOCK:  # like a copy, which it may be on another host
+        with contextlib.suppress(OSError):
+            return file_digest(Path(root))[:12]
+    read = {path: file_digest(Path(path)) for path in sizes if path.lower().endswith(".py")}
     for path in sorted(sizes, key=sizes.__getitem__, reverse=True)[:_FILES_SAMPLED]:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             starts = (0, sizes[path] // 2, max(sizes[path] - _BLOCK, 0))
             blocks = b"".join(os.pread(file.fileno(), _BLOCK, start) for start in starts)
             read.setdefault(path, hashlib.sha256(blocks).hexdigest())
-    return digest([(p.removeprefix(str(root)), size, read.get(p)) for p, size in sizes.items()], 12)
+    return digest([(p.removeprefix(root), size, read.get(p)) for p, size in sizes.items()], 12)

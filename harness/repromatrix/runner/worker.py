@@ -40,6 +40,7 @@ from repromatrix.runner.observed import driver_notes, observe, setup_of
 from repromatrix.runner.outcome import Outcome, decide
 from repromatrix.runner.programs import with_compilers, with_own_programs
 from repromatrix.runner.repeats import combine, keep_records, whole_log
+from repromatrix.runner.sharing import StandIns
 from repromatrix.runner.simulation import Simulator, on_simulated_cards
 from repromatrix.runner.snapshot import stamp, walk
 from repromatrix.runner.spec import CellSpec
@@ -47,7 +48,7 @@ from repromatrix.runner.traces import keep_trace, trace_notes
 from repromatrix.simulator.activity import read_activity
 from repromatrix.simulator.library import cached_library
 from repromatrix.store.runs import now
-from repromatrix.units import format_duration
+from repromatrix.units import format_duration, list_some
 from repromatrix.verbose import announced
 
 _AGAIN = "repromatrix: the case could not write to a link, and ran again with copies of {}"
@@ -77,6 +78,7 @@ class Worker:
         self.backends = Backends(reaper, progress.say)
         self._reaper, self._progress = reaper, progress
         self._incell = write_incell(reaper.scratch / "incell")
+        self._stand_ins = StandIns(reaper.scratch, progress)
         self._prepared: dict[object, PreparedEnvironment] = {}
 
     def run(self, spec: CellSpec) -> CellOutput:
@@ -220,7 +222,7 @@ class Worker:
     def _attempt(
         self, spec: CellSpec, environment: PreparedEnvironment, gpus: Sequence[Gpu], scratch: Path
     ) -> Outcome:
-        """Large files are linked read-only. A case that fails to write to one gets copies."""
+        """Most data is linked read-only. A case that fails to write to some of it gets copies."""
 
         def attempt(place: Path, copied: Sequence[str]) -> tuple[Outcome, bool]:
             owner = f"{self._reaper.owner}-{place.parent.name}-{place.name}."
@@ -237,19 +239,19 @@ class Worker:
             remove_tree(launch.folder)
             return decide(spec, seen, setup_of(spec, environment.runtime, gpus)), wrote
 
-        files, backend = spec.files, environment.backend
-        linked, copied = (
-            files.linked(backend.sees_host),
-            links.copied_from_the_start(files, backend),
-        )
-        outcome, _ = attempt(scratch, copied)
-        if linked != copied and links.may_have_been_refused(outcome):
-            links.require_room_to_copy(files, linked, scratch)
-            second, wrote = attempt(scratch.with_name(f"{scratch.name}-copies"), linked)
+        backend = environment.backend
+        spec = replace(spec, files=self._stand_ins.protected(spec.files, backend))
+        files, linked = spec.files, spec.files.linked(backend.sees_host)
+        copied: list[str] = []
+        outcome = latest = attempt(scratch, copied)[0]
+        while more := links.copies_for_next_try(latest, files, linked, copied):
+            copied, scratch = more, scratch.with_name(f"{scratch.name}c")
+            links.require_room_to_copy(files, copied, scratch.parent)
+            latest, wrote = attempt(scratch, copied)
             # If the links were not the trouble, a second try must not hide the failure.
-            if wrote or links.was_refused(outcome):
-                outcome = second
-                second.seen.log = f"{_AGAIN.format(', '.join(linked))}\n{second.seen.log}"
+            if wrote or links.was_refused(outcome, files):
+                outcome = latest
+                latest.seen.log = f"{_AGAIN.format(list_some(copied))}\n{latest.seen.log}"
         links.require_usable_links(files, backend, outcome)
         return outcome
 
@@ -267,8 +269,8 @@ class Worker:
         self, spec: CellSpec, environment: PreparedEnvironment, gpus: Sequence[Gpu], scratch: Path
     ) -> CellOutput:
         owner = f"{self._reaper.owner}-shell."
-        copied = links.copied_from_the_start(spec.files, environment.backend)
-        launch = prepare_launch(spec, environment, gpus, scratch, owner, copied)
+        spec = replace(spec, files=self._stand_ins.protected(spec.files, environment.backend))
+        launch = prepare_launch(spec, environment, gpus, scratch, owner, ())
         with reserve_gpu_memory(gpus, spec.case.gpu_memory), announced(launch.command):
             self._progress.hand_over_terminal(case_command(spec.case, spec.files.folder)[0])
             status = environment.backend.interact(environment.runtime, launch)

@@ -241,7 +241,8 @@ def _mounting(prefixes: Sequence[str], launch: Launch) -> Launch:
     """Each is at its path on the host, because hundreds of its files hold that path."""
     mounts = [*launch.mounts, *(Mount(path=prefix) for prefix in prefixes)]
     # conda's records have the channel's URL, perhaps with a token.
-    return replace(launch, mounts=mounts, hidden=[f"{prefix}/conda-meta" for prefix in prefixes])
+    hidden = [*launch.hidden, *(f"{prefix}/conda-meta" for prefix in prefixes)]
+    return replace(launch, mounts=mounts, hidden=hidden)
 
 
 def _once(call: Callable[[], T]) -> Callable[[], T]:

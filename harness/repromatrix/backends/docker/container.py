@@ -41,6 +41,7 @@ def gpu_request(engine: Engine, uuids: Sequence[str]) -> DeviceRequest:
 
 
 def _host_config(engine: Engine, launch: Launch) -> Any:
+    hidden_files = [p for p in launch.hidden if os.path.exists(p) and not os.path.isdir(p)]
     return engine.api.create_host_config(
         init=True,
         network_mode=None if launch.network else "none",
@@ -56,9 +57,10 @@ def _host_config(engine: Engine, launch: Launch) -> Any:
         mounts=[
             DockerMount(mount.path, mount.path, type="bind", read_only=not mount.writable)
             for mount in launch.mounts
-        ],
+        ]
+        + [DockerMount(path, os.devnull, type="bind") for path in hidden_files],
         device_requests=[gpu_request(engine, launch.gpus)] if launch.gpus else None,
-        tmpfs=dict.fromkeys(launch.hidden, "ro"),
+        tmpfs={path: "ro" for path in launch.hidden if path not in hidden_files},
         # Output comes through the attached stream: the engine keeps no unredacted copy.
         log_config=LogConfig(type="none"),
     )
