@@ -6,6 +6,7 @@ import shlex
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -194,4 +195,4 @@ def _executor(
     from repromatrix.runner.cluster.executor import on_cluster
 
     requests = requests_of(matrix.plan, matrix.folder, {cell.variant for cell in cells})
-    return on_cluster(address, pack(matrix, requests.values(), results), jobs, progress)
+    return on_cluster(address, partial(pack, matrix, requests.values(), results), jobs, progress)

@@ -1,11 +1,12 @@
 """The matrix folder and its local packages as one archive, for a host that shares no files."""
 
-import io
+import contextlib
 import os
 import tarfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from repromatrix.backends.reaper import reaping
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.errors import UsageError
 from repromatrix.matrix.load import Matrix
@@ -15,7 +16,9 @@ from repromatrix.runner.spec import harness_files, resolve_mounts
 LIMIT = 1 << 30
 
 
-def pack(matrix: Matrix, requests: Iterable[EnvironmentRequest], results: Path) -> bytes:
+def pack(
+    matrix: Matrix, requests: Iterable[EnvironmentRequest], results: Path, archive: Path
+) -> None:
     """Files keep their whole paths, so that `../package` leads to the same on the other side."""
     folder, cases = matrix.folder, matrix.plan.cases.values()
     mounts = {Path(mount.path) for case in cases for mount in resolve_mounts(case, folder)}
@@ -23,8 +26,8 @@ def pack(matrix: Matrix, requests: Iterable[EnvironmentRequest], results: Path) 
     for request in requests:
         named += [*(source.location for source in request.sources), *request.find_links]
     outside = {Path(os.path.normpath(folder / name)) for name in named if name.startswith("..")}
-    hidden, size, archive = harness_files(results) | mounts, 0, io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
+    hidden, size = harness_files(results) | mounts | {archive.parent}, 0
+    with tarfile.open(archive, mode="w", dereference=True) as tar:
         for path in dict.fromkeys(p for root in (folder, *outside) for p in _files(root, hidden)):
             if (size := size + path.stat().st_size) > LIMIT:
                 raise UsageError(
@@ -32,7 +35,6 @@ def pack(matrix: Matrix, requests: Iterable[EnvironmentRequest], results: Path) 
                     "Put large data on the nodes, and name it in 'mounts'."
                 )
             tar.add(path, path.relative_to(path.anchor).as_posix(), recursive=False)
-    return archive.getvalue()
 
 
 def _files(root: Path, hidden: set[Path]) -> Iterator[Path]:
@@ -45,9 +47,22 @@ def _files(root: Path, hidden: set[Path]) -> Iterator[Path]:
             yield from _files(path, hidden | {root})
 
 
-def unpack(archive: bytes, root: Path, folder: Path) -> Path:
-    """Unpack the archive under `root`, and return the path of the matrix folder there."""
-    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        tar.extraction_filter = getattr(tarfile, "data_filter", None)
-        tar.extractall(root)
-    return root / folder.relative_to(folder.anchor)
+class NodeFiles:
+    """Receives the archive on a node, and keeps its files there for as long as it lives."""
+
+    def __init__(self) -> None:
+        # Never closed: the reaper removes its folder when Ray ends this process, however it does.
+        self._held = contextlib.ExitStack()
+        self._scratch = self._held.enter_context(reaping()).scratch
+
+    def add(self, part: bytes) -> None:
+        with (self._scratch / "archive").open("ab") as file:
+            file.write(part)
+
+    def unpack(self) -> Path:
+        """Return the folder that stands for the scheduler's `/`."""
+        with tarfile.open(self._scratch / "archive") as tar:
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)
+            tar.extractall(self._scratch / "files")
+        (self._scratch / "archive").unlink()
+        return self._scratch / "files"

@@ -5,7 +5,7 @@ import secrets
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,9 @@ from typing import Any
 import ray
 
 from repromatrix.errors import HarnessError, NoMatchingHostError
-from repromatrix.files import remove_tree
 from repromatrix.model import Gpu, Result, Target, Variant
 from repromatrix.progress import Progress
 from repromatrix.runner.cell_output import CellOutput
-from repromatrix.runner.cluster.archive import unpack
 from repromatrix.runner.cluster.nodes import Node, connect, find_nodes, summarize
 from repromatrix.runner.executor import Deliver, Executor
 from repromatrix.runner.spec import CellSpec
@@ -26,22 +24,19 @@ from repromatrix.runner.worker import start_worker
 WAIT_AND_BUILD = 12 * 3600  # seconds, on top of a cell's own timeout
 
 
-def _run_on_node(spec: CellSpec, archive: bytes) -> tuple[CellOutput, list[bytes]]:
-    """The node shares no disk with the scheduler, so files come and go as bytes."""
-    root = Path(tempfile.mkdtemp(prefix="repromatrix-node-"))
-    try:
-        with start_worker(Progress()) as worker:
-            output = worker.run(spec.moved_to(unpack(archive, root, spec.files.folder)))
-            return output, [path.read_bytes() for path in (*output.records, *output.traces)]
-    finally:
-        remove_tree(root)
+def _run_on_node(spec: CellSpec, root: Path) -> tuple[CellOutput, list[bytes]]:
+    """The node shares no disk with the scheduler, so the results go back as bytes."""
+    folder = spec.files.folder
+    with start_worker(Progress()) as worker:
+        output = worker.run(spec.moved_to(root / folder.relative_to(folder.anchor)))
+        return output, [path.read_bytes() for path in (*output.records, *output.traces)]
 
 
 class RayExecutor:
     """Runs cells on the nodes of a Ray cluster. Each cell has a thread here that waits for it."""
 
-    def __init__(self, archive: bytes, scratch: Path, jobs: int | None, progress: Progress) -> None:
-        self._nodes, self._archive = find_nodes(progress), ray.put(archive)
+    def __init__(self, archive: Path, scratch: Path, jobs: int | None, progress: Progress) -> None:
+        self._nodes, self._archive = find_nodes(progress), archive
         self.scratch, self._jobs, self._progress = scratch, jobs, progress
         # Cells that need the same hardware wait in one queue.
         self._pools: dict[tuple[Target, int], ThreadPoolExecutor] = {}
@@ -124,7 +119,7 @@ class RayExecutor:
                 self._changed.notify_all()
 
     def _await(self, spec: CellSpec, node: Node, task: Any) -> CellOutput:
-        call = task.remote(spec, self._archive)
+        call = task.remote(spec, node.files_from(self._archive))
         with self._progress.task(spec.cell_id, f"running {spec.label} at {node.name}"):
             try:
                 deadline = spec.case.timeout * spec.repeat + WAIT_AND_BUILD
@@ -145,11 +140,12 @@ class RayExecutor:
 
 @contextlib.contextmanager
 def on_cluster(
-    address: str, archive: bytes, jobs: int | None, progress: Progress
+    address: str, write_archive: Callable[[Path], None], jobs: int | None, progress: Progress
 ) -> Iterator[Executor]:
     with contextlib.ExitStack() as held:
         held.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints news of lost nodes
+        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="repromatrix-")))
+        write_archive(archive := scratch / "files.tar")
         connect(address)
         held.callback(ray.shutdown)
-        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="repromatrix-")))
         yield held.enter_context(contextlib.closing(RayExecutor(archive, scratch, jobs, progress)))

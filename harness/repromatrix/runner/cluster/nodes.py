@@ -1,9 +1,11 @@
 """Connecting to Ray, and asking each node what it has, so that nobody writes labels."""
 
 import logging
+import threading
 from collections import Counter
 from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -13,8 +15,10 @@ from repromatrix.errors import HarnessError
 from repromatrix.hosts.inventory import Inventory, inventory
 from repromatrix.model import Gpu, Target
 from repromatrix.progress import Progress
+from repromatrix.runner.cluster.archive import NodeFiles
 
 DEADLINE = 120  # for a node to answer
+_PART = 8 << 20
 
 
 @dataclass(eq=False)
@@ -27,6 +31,20 @@ class Node:
     ray_gpus: int
     inventory: Inventory = field(default_factory=Inventory)
     in_use: Counter[str] = field(default_factory=Counter)  # cores, and GPUs by model
+    _sending: threading.Lock = field(default_factory=threading.Lock)
+    _files: tuple[Any, Path] | None = None  # the actor that keeps them, and where
+
+    def files_from(self, archive: Path) -> Path:
+        """Send the archive for the node's first cell, and return where it was unpacked."""
+        with self._sending:
+            if self._files is None:
+                here = NodeAffinitySchedulingStrategy(self.id, soft=False)
+                actor = ray.remote(NodeFiles).options(num_cpus=0, scheduling_strategy=here).remote()
+                with archive.open("rb") as file:
+                    while part := file.read(_PART):
+                        ray.get(actor.add.remote(part), timeout=DEADLINE)
+                self._files = actor, ray.get(actor.unpack.remote(), timeout=10 * DEADLINE)
+            return self._files[1]
 
     def task(self, function: Any, cpus: int, gpus: int) -> Any:
         # A process for each call, because the inventory follows the GPUs that Ray assigns.
