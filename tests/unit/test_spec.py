@@ -53,6 +53,15 @@ def test_it_changes_with_a_file_and_with_a_passed_variable(tmp_path, monkeypatch
     assert len(seen) == 3
 
 
+def test_any_edit_of_a_large_file_that_the_case_names_shows_in_the_stored_hashes(tmp_path):
+    matrix, hashes = load(tmp_path, MATRIX), set()
+    (tmp_path / "c.py").write_text("open('train.bin')")
+    for byte in (b"a", b"b"):
+        (tmp_path / "train.bin").write_bytes(bytes(1 << 20) + byte + bytes(8 << 20))
+        hashes.add(SpecFactory(matrix, matrix.plan.cells, tmp_path / "results").hashes["train.bin"])
+    assert len(hashes) == 2
+
+
 def test_it_ignores_how_results_are_judged_and_where_the_folder_is(tmp_path):
     (tmp_path / "a").mkdir()
     first = spec_of(tmp_path / "a")

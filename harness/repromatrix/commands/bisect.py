@@ -62,7 +62,8 @@ def command(
     query = BisectQuery(case, where or [], package, date, (start, end), between)
     query.check()
     matrix, lock = open_matrix(file)
-    chosen = backend_for_cells(backend.value, matrix, matrix.plan.cells)
+    cells = [cell for cell in matrix.plan.cells if between or cell.case == case]
+    chosen = backend_for_cells(backend.value, matrix, cells)
     store = open_store(file, results)
     specs = SpecFactory(matrix, matrix.plan.cells, store.root, repeat, trace)
     logs = store.searches / new_run_id() / "logs"

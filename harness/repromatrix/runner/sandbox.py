@@ -21,12 +21,16 @@ def backend_for_cells(asked: str, matrix: Matrix, cells: Sequence[Cell]) -> str:
 
     Call it before anything is locked, since resolving a package may already run its code.
     """
+    why = {}  # for each case that is a stranger's
     for name in dict.fromkeys(cell.case for cell in cells):
-        script = _reported_script(matrix.plan.cases[name].command, matrix.folder)
-        if script or matrix.is_untrusted:
-            why = f"{script} is from a bug report" if script else f"{matrix.path} is untrusted"
-            return _contained(asked, why, [matrix.plan.variants[cell.variant] for cell in cells])
-    return asked
+        if script := _reported_script(matrix.plan.cases[name].command, matrix.folder):
+            why[name] = f"{script} is from a bug report"
+        elif matrix.is_untrusted:
+            why[name] = f"{matrix.path} is untrusted"
+    if not why:
+        return asked
+    variants = [matrix.plan.variants[cell.variant] for cell in cells if cell.case in why]
+    return _contained(asked, next(iter(why.values())), variants)
 
 
 def backend_for_script(asked: str, script: Path) -> str:

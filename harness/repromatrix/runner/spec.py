@@ -14,7 +14,7 @@ from repromatrix.matrix.load import Matrix
 from repromatrix.model import CASE_RULES, Case, Cell, Mount, Param, Target, Variant
 from repromatrix.report.page.publish import PAGE, files_of
 from repromatrix.runner.command import outside_scripts, pytest_position
-from repromatrix.runner.mentions import mentioned_files
+from repromatrix.runner.mentions import mentioned_files, whole_hashes
 from repromatrix.runner.redaction import Redactor, redactor_for
 from repromatrix.runner.snapshot import FileSnapshot
 from repromatrix.simulator.host import SimulatedHost
@@ -130,6 +130,8 @@ class SpecFactory:
             self._files[name] = by_mounts[case.mounts].watching(scripts)
             self.hashes |= by_mounts[case.mounts].hashes
             self.hashes |= {script: file_digest(matrix.folder / script)[:12] for script in scripts}
+        for files in by_mounts.values():
+            self.hashes |= whole_hashes(matrix.plan.cases.values(), files)
 
     def unshared_scripts(self) -> tuple[str, ...]:
         """List the scripts that no other file mentions, which only their own cases can use."""
