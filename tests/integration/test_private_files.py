@@ -125,7 +125,14 @@ def test_a_second_try_with_copies_hides_no_other_failure(project, tmp_path):
 def test_a_link_inside_a_copied_folder_does_not_lead_back(project, namespaces):
     original = project.write("data/large.bin", "x" * (9 << 20))
     (project.folder / "data/latest").symlink_to(original)
-    project.scripts(c="open('data/latest', 'ab').write(b'more')")
+    project.scripts(
+        c="""
+        for name in ("data/large.bin", "data/latest"):
+            with open(name, "ab") as file:
+                file.write(b"more")
+            assert open("data/latest", "rb").read() == open("data/large.bin", "rb").read()
+    """
+    )
     project.matrix(HERE, "cases: {c: {run: c.py}}")
     project.command = project.command if namespaces else NO_NAMESPACES
     project.run()

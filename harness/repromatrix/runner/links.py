@@ -45,21 +45,19 @@ def copies_for_next_try(
         if _REFUSED.search(line) or _PERHAPS_REFUSED.search(line):
             for quoted, bare in _PATH.findall(line):
                 name = os.path.normpath(re.sub(rf"^({roots}|/.*?/work)/", "", quoted or bare))
-                if _is_plainly_under(name, links, files.folder):
+                if _can_be_copied_alone(name, links, files.folder):
                     named.add(name)
     outermost = [name for name in sorted(named) if named.isdisjoint(map(str, Path(name).parents))]
     is_progress = outermost != copied and len(copied) < _MOST_NAMED
     return outermost if is_progress and set(outermost) != links else linked
 
 
-def _is_plainly_under(name: str, links: set[str], folder: Path) -> bool:
-    """A write through one of the user's own links must reach the copy of what that leads to."""
-    for place in (Path(name), *Path(name).parents):
-        if str(place) in links:
-            return os.path.isdir((folder / name).parent)
-        if os.path.islink(folder / place):
-            break
-    return False
+def _can_be_copied_alone(name: str, links: set[str], folder: Path) -> bool:
+    """In a folder that has links of its own, one of them could still lead to the original."""
+    for parent in Path(name).parents:
+        if str(parent) in links and os.path.isdir((folder / name).parent):
+            return not any(path.is_symlink() for path in (folder / parent).rglob("*"))
+    return name in links
 
 
 def _said(outcome: Outcome) -> str:

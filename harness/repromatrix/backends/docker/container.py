@@ -60,7 +60,7 @@ def _host_config(engine: Engine, launch: Launch) -> Any:
         ]
         + [DockerMount(path, os.devnull, type="bind") for path in hidden_files],
         device_requests=[gpu_request(engine, launch.gpus)] if launch.gpus else None,
-        tmpfs={path: "ro" for path in launch.hidden if path not in hidden_files},
+        tmpfs={path: "ro" for path in launch.hidden if os.path.isdir(path)},
         # Output comes through the attached stream: the engine keeps no unredacted copy.
         log_config=LogConfig(type="none"),
     )
