@@ -5,12 +5,15 @@ import os
 import shlex
 import sys
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import repromatrix.offline
+from repromatrix.backends import AUTO
 from repromatrix.commands.console import showing_progress
 from repromatrix.commands.options import (
     DEFAULT_BACKEND,
@@ -36,6 +39,7 @@ from repromatrix.progress import Progress
 from repromatrix.report.page.publish import PAGE, is_free
 from repromatrix.runner.executor import Executor, on_this_host
 from repromatrix.runner.resume import Assignment, matrix_file, resume_run
+from repromatrix.runner.sandbox import backend_for_cells
 from repromatrix.runner.scheduler import Scheduler
 from repromatrix.store.runs import RunOptions, new_run_id
 from repromatrix.table.history import with_history
@@ -112,6 +116,7 @@ def command(
         for n, source in sources.items()
         if source and source.name != "DEFAULT"
     }
+    asked = {stated.backend}
     store = open_store(file, results)
     if resume and "file" not in given:
         file = matrix_file(store.root, run_id) or file
@@ -123,12 +128,14 @@ def command(
         _go_offline(last.model_copy(update=given) if last else stated)
         matrix, lock = open_matrix(file)
         assignments = resume_run(matrix, store, earlier, given | {"file": str(file)})
+        asked |= {shard.options.backend for shard in earlier.shards if shard.options}
     else:
         _go_offline(stated)
         matrix, lock = open_matrix(file)
         assignments = [Assignment(stated, select(matrix, where or ()))]
     required = [target for assignment in assignments for target in assignment.options.require]
     check_targets(matrix.plan, required)
+    assignments = [_sandboxed(matrix, assignment, asked) for assignment in assignments]
     # A wrapper such as nox says how it is called.
     program = shlex.split(os.environ.get("REPROMATRIX_RUN_COMMAND") or "repromatrix run")
     own = []
@@ -159,6 +166,16 @@ def command(
     raise typer.Exit(table.exit_status)
 
 
+def _sandboxed(matrix: Matrix, assignment: Assignment, asked: set[str]) -> Assignment:
+    """A resumed run keeps what `auto` chose, and that choice is not the user's consent."""
+    options = assignment.options
+    backend = options.backend if options.backend in asked else AUTO
+    backend = backend_for_cells(backend, matrix, assignment.cells)
+    if backend == AUTO:
+        return assignment
+    return replace(assignment, options=options.model_copy(update={"backend": backend}))
+
+
 def _go_offline(options: RunOptions) -> None:
     repromatrix.offline.enabled = options.offline or options.bundle is not None
     repromatrix.offline.bundle = (
@@ -182,4 +199,4 @@ def _executor(
     from repromatrix.runner.cluster.executor import on_cluster
 
     requests = requests_of(matrix.plan, matrix.folder, {cell.variant for cell in cells})
-    return on_cluster(address, pack(matrix, requests.values(), results), jobs, progress)
+    return on_cluster(address, partial(pack, matrix, requests.values(), results), jobs, progress)

@@ -10,9 +10,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from repromatrix.credentials import identity_of
 from repromatrix.environments.requirements import HashedLine, RequirementsFile
 from repromatrix.environments.sources import SourcePackage
-from repromatrix.files import digest, without_credentials
+from repromatrix.files import digest, is_yaml
 from repromatrix.frameworks import plain_name
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.model import FrozenModel, Package, Plan, Variant
@@ -55,7 +56,7 @@ class EnvironmentRequest(FrozenModel):
 
     def _key_with(self, metadata: list[str]) -> str:
         asked = self.model_dump_json(exclude={"folder", "title"}, exclude_defaults=True)
-        return digest([without_credentials(asked), metadata])
+        return digest([identity_of(asked), metadata])
 
     def changed(self, **fields: object) -> "EnvironmentRequest":
         """Return another request, with a key of its own."""
@@ -77,6 +78,9 @@ class EnvironmentRequest(FrozenModel):
 
     def conda_names(self) -> set[str]:
         return {*(package.name for package in self.conda), *self.conda_specs}
+
+    def source_names(self) -> set[str]:
+        return {canonicalize_name(source.name) for source in self.sources if source.name}
 
     def addresses(self) -> list[str]:
         """List the settings that may have a URL, and so credentials, in them."""
@@ -195,7 +199,7 @@ def _read_files(variant: Variant, folder: Path, own: Collection[str]) -> Require
     """Read the stack's requirements file and groups. Its own local packages join the sources."""
     listed = RequirementsFile(folder)
     path = folder / os.path.expanduser(variant.requirements or "")
-    if variant.requirements and path.suffix in (".yml", ".yaml"):
+    if variant.requirements and is_yaml(path):
         from repromatrix.environments.conda_file import read_conda_file
 
         read_conda_file(listed, path)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -148,7 +149,9 @@ class RequirementsFile:
         except InvalidRequirement:
             raise ValueError(f"'{text}' is not a requirement. Write it as numpy==1.26.4.") from None
         if requirement.url:
-            url = requirement.url.removeprefix("file://")
+            url = requirement.url
+            if url.startswith("file://"):
+                url = unquote(url.removeprefix("file://"))
             return self._add_source(path, url, requirement.name, tuple(sorted(requirement.extras)))
         (self.constraints if as_constraints else self.requirements).append(str(requirement))
         return str(requirement)
