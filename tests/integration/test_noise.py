@@ -63,6 +63,12 @@ NOISY = {
             if time.time() - start > 10:
                 break
     """,
+    "time_budget": """
+        start, step = time.time(), 0
+        while time.time() - start < 0.2:
+            step += 1
+            print("step", step, "loss", X / step, "took", work(0.01))
+    """,
     "fails_when_slow": "t = work(); assert t < 3; print(t, X)",
     "wobble": "for step in range(30): print('loss', X * (1 + wobble(1e-4)), work(0))",
     "racing": """
@@ -136,19 +142,20 @@ def counted(project, tmp_path, code, case=""):
 
 
 @pytest.mark.parametrize(
-    ("code", "status", "runs"),
+    ("code", "status", "controls"),
     [
-        ("logging.info('loss 0.25'); print('on', 'cuda:0' if NEW else 'cpu')", 0, ["new", "old"]),
-        ("print(work(), 0.25)", 0, ["new", "old", "old"]),
-        ("print(work(), 0.251 + NEW)", 1, ["new", "old", "old"]),
+        ("print('loss 0.25 on', 'cuda:0' if NEW else 'cpu', object())", 0, [0]),
+        ("print(0.251 + NEW)", 1, [1]),
+        ("print(work(), 0.25)", 0, [1, 2]),  # the second if a busy machine stretched the timing
     ],
 )
-def test_only_a_difference_costs_a_run_of_the_reference(project, tmp_path, code, status, runs):
+def test_only_a_difference_costs_a_run_of_the_reference(project, tmp_path, code, status, controls):
     seen = counted(project, tmp_path, code)
-    project.run(status=status)
+    found = project.run(status=status)[1]["divergence"]["control_runs"]
+    assert found in controls
     project.cli("report", status=status)
     project.run("--resume", status=status)
-    assert seen() == runs
+    assert seen() == ["new"] + ["old"] * (1 + found)
 
 
 def test_control_runs_are_reused_with_their_cell_and_a_lost_one_is_no_pass(project):
@@ -157,7 +164,7 @@ def test_control_runs_are_reused_with_their_cell_and_a_lost_one_is_no_pass(proje
     project.run("--run-id", "first")
     project.run("--changed", "--run-id", "second")
     shutil.rmtree(project.folder / "results/runs/first")
-    assert project.json("report")["cells"][1]["divergence"]["control_runs"] == 1
+    assert project.json("report")["cells"][1]["divergence"]["control_runs"] >= 1
     for path in project.folder.glob("results/runs/second/records/*"):
         if float(path.read_bytes().split(b"\n")[1].split()[0]) > 1:
             path.unlink()

@@ -50,6 +50,8 @@ def judge(ours, theirs, tolerance=None, fast=None, plain=(), name="stdout", dtyp
         ("done in 1m 3s", "done in 1.2s", "done in 35m 32s"),
         ("done in 1.2s", "done in 1m 3s", "done in 31h 5m 51s"),
         ("in 12.50 seconds", "in 980 ms", "in 1741.46 seconds"),
+        ("0m 2.1s", "0m 1.0s", "29m 37.0s"),
+        ("246.5k tok/s", "5.0M tok/s", "2.8k tok/s"),
         ("took 0.4", "took 0.0", "took 21.7"),
         ("took 0:00:01.25", "took 0:00:03.5", "took 1:43:39.5"),
         ("1,234.5 samples/s", "998.1 samples/s", "0.6 samples/s"),
@@ -91,9 +93,10 @@ def test_what_moves_with_the_clock_is_left_out_and_its_neighbours_are_not(
         ),
         ("\r 2it [00:01, 2it/s]step 3 done\n", "\r 1it [00:00, ?it/s]step 3 done\n"),
         (
-            "\ra: 0it [00:00]\n\rb: 1it [00:00]\x1b[A\n\r   \x1b[A\ra: 1it [00:00]\n",
-            "\ra: 0it [00:00]\n\rb: 1it [00:00]\x1b[A"
-            "\n\rb: 7it [00:01]\x1b[A\n\r   \x1b[A\ra: 1it [00:02]\n",
+            "\ra: 0it [00:00, ?it/s]\n\rb: 1it [00:00, ?it/s]\x1b[A\n\r   \x1b[A"
+            "\ra: 1it [00:00, ?it/s]\n",
+            "\ra: 0it [00:00, ?it/s]\n\rb: 1it [00:00, ?it/s]\x1b[A"
+            "\n\rb: 7it [00:01, ?it/s]\x1b[A\n\r   \x1b[A\ra: 1it [00:02, ?it/s]\n",
         ),
         ("[np.float64(0.25)]", "[0.25]"),
         ("tensor([1.], device='cuda:0')", "tensor([1.])"),
@@ -123,6 +126,21 @@ def test_how_something_is_drawn_or_spelled_needs_no_control_run(ours, theirs):
         ("labels [0 1 2]", "labels [0 1]", "stdout", True),
         ("shape 3x224x224", "shape 3x224x112", "stdout", True),
         ("32.1dB", "32.9dB", "stdout", True),
+        ("W = 2.31 b = 0.5", "W = 1.98 b = 0.5", "stdout", True),
+        ("10:11:12 - WARNING - acc 0.70", "10:11:12 - WARNING - acc 0.91", "stderr", True),
+        ("loss 0.41 [11:05:00] saved", "loss 0.52 [11:05:00] saved", "stdout", True),
+        ("3/10 [===>...] - loss: 0.4", "3/10 [===>...] - loss: 0.8", "stdout", True),
+        ("counts 0:50 1:48", "counts 0:50 1:35", "stdout", True),
+        ("mean trip 0:12:34", "mean trip 0:15:00", "stdout", True),
+        ("md5 3f2a9c01", "md5 b7e2d014", "stdout", True),
+        ("saved loss_0.41.pt", "saved loss_0.52.pt", "stdout", True),
+        ("[12/31/26 10:11:13] step 1", "step 1", "stdout", False),
+        ("lr 0.0001", "lr 0.0002", "stdout", True),
+        ("[120. 301.]", "[120. 302.]", "stdout", True),
+        ("p 2.1e-15", "p 3.4e-9", "stdout", True),
+        ("mse 1,234,567.89", "mse 1,234,568.14", "stdout", False),
+        ("[10:11:13] step 1 at 0.5", "step 1 at 0.5", "stdout", False),
+        ("fold 1 at 0.8\nfold 0 at 0.9", "fold 0 at 0.9\nfold 1 at 0.8", "stdout", False),
         ("(1+2j)", "(1-2j)", "stdout", True),
         ("loss 0.31\rdone", "loss 0.52\rdone", "stdout", True),
         ("loaded in 0.5 s\nacc 0.9", "acc 0.9", "stderr", False),
@@ -149,8 +167,43 @@ def test_a_wobble_excuses_its_own_size_and_no_more(seed):
     assert judge(run().replace("lr 0.1", "lr 0.10001"), run(), **controls).verdict == "diverged"
 
 
-def test_a_result_that_moves_because_the_fast_run_stopped_early_is_still_compared():
-    assert judge("loss 0.31", "loss 0.25", fast="loss 0.93", plain=["loss 0.25"]).differs
+@pytest.mark.parametrize(
+    ("ours", "theirs", "fast"),
+    [
+        ("loss 0.31", "loss 0.25", "loss 0.93"),
+        ("loss 0.016870", "loss 0.002055", "loss 0.610000"),
+        (
+            "step 1 loss 3\nstep 2 loss 2",
+            "step 1 loss 3\nstep 2 loss 2\nstep 3 loss 1",
+            "step 1 loss 3",
+        ),
+        ("eval 0.71", "eval 0.93", "eval 0.12\neval 0.55\neval 0.93"),
+    ],
+)
+@pytest.mark.parametrize("plain_runs", [0, 2])
+def test_a_time_limit_that_only_the_fast_run_meets_hides_nothing(ours, theirs, fast, plain_runs):
+    assert judge(ours, theirs, fast=fast, plain=[theirs] * plain_runs).differs
+
+
+def test_racing_lines_are_paired_by_the_column_that_names_them():
+    def run(order, shift=0):
+        return "\n".join(f"[{n}/4] fold {i} at {0.8 + i / 9 + shift}" for n, i in enumerate(order))
+
+    controls = {"fast": run([1, 0, 3, 2]), "plain": [run([3, 1, 0, 2]), run([2, 3, 1, 0])]}
+    assert not judge(run([3, 2, 1, 0]), run([0, 1, 2, 3]), **controls).differs
+    assert judge(run([3, 2, 1, 0], 0.01), run([0, 1, 2, 3]), **controls).differs
+
+
+def test_results_have_names_of_their_own_and_a_label_has_no_size():
+    ours = "train: acc 0.8\ntest: acc 0.6\nsvm 0.5 0.2\nclass 7"
+    theirs = "train: acc 0.4\ntest: acc 0.3\nsvm 0.25 0.1\nclass 3"
+    assert judge(ours, theirs).past_tolerance == {
+        "stdout: train acc": 1,
+        "stdout: test acc": 1,
+        "stdout: svm": 1,
+        "stdout: svm #": 1,
+        "stdout: class": "text: 7",
+    }
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -262,7 +315,11 @@ def test_each_result_past_tolerance_is_named_even_beside_a_long_series():
         return "\n".join([*steps, str([scale * n for n in range(1, 500)]), f"acc {accuracy}"])
 
     past = judge(run(1.5, 0.505), run(1.0, 0.5)).past_tolerance
-    assert past.keys() == {"stdout: train loss", "stdout: line *", "stdout: acc"}
+    assert past.keys() == {
+        "stdout: step # train loss",
+        "stdout: line 3000, number 1",
+        "stdout: acc",
+    }
     assert past["stdout: acc"] == pytest.approx(0.01)
 
 

@@ -29,7 +29,11 @@ class Clock:
         self._real, self._disturb = getattr(time, name), disturb
 
     def __call__(self) -> "Any":
-        package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "time" and caller.f_back:  # as in asyncio's loop.time()
+            is_script = caller.f_back.f_globals.get("__name__") == "__main__"
+            caller = caller.f_back if is_script else caller
+        package = str(caller.f_globals.get("__name__")).partition(".")[0]
         now = self._real()
         return now if package in _KEEP_REAL_TIME else type(now)(self._disturb(now))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from repromatrix.backends.base import Backend, Launch, Runtime
 from repromatrix.errors import HarnessError
 from repromatrix.hosts.processes import OWNER_VARIABLE, user_name
-from repromatrix.model import CLOCK_SHIFT, Gpu, Mount
+from repromatrix.model import CLOCK_SHIFT, MOST_PLAIN_SPEED, Gpu, Mount
 from repromatrix.runner.checkouts import COMMONPLACE, checked_out_packages, use_installed
 from repromatrix.runner.command import case_command, pytest_position
 from repromatrix.runner.sharing import shared_paths
@@ -134,7 +134,8 @@ def _variables(
         variables.setdefault("PYTHONHASHSEED", str(spec.case.seed))
     if spec.clock_speed != 1:
         now = time.time()
-        variables["REPROMATRIX_CLOCK"] = f"{spec.clock_speed} {now} {now - CLOCK_SHIFT}"
+        shown = now - CLOCK_SHIFT if spec.clock_speed > MOST_PLAIN_SPEED else now
+        variables["REPROMATRIX_CLOCK"] = f"{spec.clock_speed} {now} {shown}"
     if spec.case.trace:
         variables["REPROMATRIX_TRACE"] = str(MOST_CALLS)
     search_order = {

@@ -11,7 +11,9 @@ from repromatrix.runner.log import Log
 from repromatrix.runner.portable import Portable, without_warnings
 
 STREAMS = ("stdout", "stderr")
-_NUMBER = re.compile(r"(?i)(?<![\w.])\.?\d|\b(?:nan|inf)\b")
+_NUMBER = re.compile(
+    r"(?i)(?<![\w.])(?<!<version )(?<!<pid )(?!0x)\.?\d|[a-z_]0\.\d\d|\b(?:nan|inf)\b"
+)
 _STAMP = re.compile(r"20\d\d-?\d\d-?\d\d[-_T /]\d\d[-:]?\d\d[-:]?\d\d")
 _ELIDED = re.compile(r"[\d.\]],? +\.\.\.,? +[-\d\[]|(?m:^ +\.\.\.,?$|^\[\d+ rows x \d+ columns\])")
 
@@ -45,11 +47,11 @@ class Outputs:
         if (output / "records").exists():  # the script has said itself what its results are
             return
         for name, stream in self.streams.items():
-            text = without_warnings(stream.text(), output)
+            text = portable.stream(without_warnings(stream.text(), output))
             if stream.is_cut:
                 self.doubts.append(f"the middle of {name} was left out, since it is so long")
             if _NUMBER.search(text):
-                self._keep_stream(output, name, "numbers", portable.stream(text))
+                self._keep_stream(output, name, "numbers", text)
 
     def _collect_streams(self, output: Path, portable: Portable) -> str | None:
         for name, stream in self.streams.items():

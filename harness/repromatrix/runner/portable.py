@@ -18,6 +18,8 @@ _PYTHON_BUILD = re.compile(
     r"(?<=\d>) (?:\|[^|\n]*\| )?\([^()\n]*\d\d:\d\d:\d\d\)\s{1,2}\[[^\]\n]*\]"
     r"|sys\.version_info\([^()\n]*\)"
 )
+_WARNING_HEADING = re.compile(r":\d+: \w+: .*")
+_NVIDIA_SMI = re.compile(r"(?m)^.*\n\+-+\+\n\| NVIDIA-SMI .*\n(?:(?:[|+].*| *)\n)*")
 _LONG_NUMBER = re.compile(r"(?<![\w.,:-])\d{3,7}(?![\w.])")
 
 
@@ -47,6 +49,8 @@ class Portable:
     def stream(self, text: str) -> str:
         pids = {path.name.removeprefix("stack-") for path in self._output.glob("stack-*")}
         text = _PYTHON_BUILD.sub("", self.text(text))
+        if "NVIDIA-SMI" in text:  # with which notebooks like to begin
+            text = _NVIDIA_SMI.sub("", text)
         if not any(pid in text for pid in pids):
             return text
         return _LONG_NUMBER.sub(lambda n: f"<pid {n[0]}>" if n[0] in pids else n[0], text)
@@ -64,11 +68,20 @@ class Portable:
 
 
 def without_warnings(text: str, output: Path) -> str:
-    """Take out each Python warning that the cell showed. Its lines stay empty, to be counted."""
+    """Take out each Python warning that the cell showed."""
     kept = output / "warnings"
     if not kept.is_file():
         return text
-    shown = set(kept.read_bytes().decode(errors="backslashreplace").split("\0")) - {""}
-    for warning in sorted(shown, key=len, reverse=True):
-        text = text.replace(warning, "\n" * warning.count("\n"))
-    return text
+    # There may be thousands, so each is looked up by what follows its file's name.
+    by_heading: dict[str, list[tuple[int, str]]] = {}
+    for warning in set(kept.read_bytes().decode(errors="backslashreplace").split("\0")):
+        if heading := _WARNING_HEADING.search(warning):
+            by_heading.setdefault(heading[0], []).append((heading.start(), warning))
+    pieces, done = [], 0
+    for heading in _WARNING_HEADING.finditer(text):
+        for before, warning in by_heading.get(heading[0], ()):
+            start = heading.start() - before
+            if start >= done and text.startswith(warning, start):
+                pieces.append(text[done:start])
+                done = start + len(warning)
+    return "".join([*pieces, text[done:]])

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from repromatrix.model import Result
+from repromatrix.model import MOST_PLAIN_SPEED, Result
 
 if TYPE_CHECKING:
     from repromatrix.store.series import Series
@@ -17,6 +17,7 @@ class Controls:
     first: "Records | None" = None
     fast: tuple[tuple[int, "Records"], ...] = ()  # each with the speed of its clock
     plain: tuple["Records", ...] = ()
+    excuse_wobble: bool = True
     known_noise: dict[object, Any] = field(default_factory=dict)  # so that it is measured once
 
     def __len__(self) -> int:
@@ -32,8 +33,8 @@ class Records:
     controls: Controls = field(default_factory=Controls)
 
     def without_wobble(self) -> "Records":
-        """Keep only the control runs that show what follows the clock."""
-        return replace(self, controls=Controls(self.controls.first, self.controls.fast))
+        """Let the control runs show only what follows the clock."""
+        return replace(self, controls=replace(self.controls, excuse_wobble=False))
 
     def named(self) -> "Records":
         """Leave out the streams that are compared only because the case names nothing else."""
@@ -64,8 +65,8 @@ def read_stored(root: Path, result: Result, repeat: int = 0) -> Records:
             runs.append((control.speed, _read_sized(root / control.records, control.record_bytes)))
     controls = Controls(
         first=_read_sized(root / result.records[0], sizes[0]) if repeat else records,
-        fast=tuple((speed, run) for speed, run in runs if speed != 1),
-        plain=tuple(run for speed, run in runs if speed == 1),
+        fast=tuple((speed, run) for speed, run in runs if speed > MOST_PLAIN_SPEED),
+        plain=tuple(run for speed, run in runs if speed <= MOST_PLAIN_SPEED),
     )
     return Records(records.series, records.whole and all(run.whole for _, run in runs), controls)
 

@@ -3,7 +3,7 @@
 docs/outputs.md says what each kind of run shows.
 """
 
-from repromatrix.model import Case, Divergence, Result
+from repromatrix.model import MOST_PLAIN_SPEED, Case, Divergence, Result
 from repromatrix.store.records import Records
 
 PLAIN = 1
@@ -11,7 +11,7 @@ PLAIN = 1
 # rounded `0.0 s` move. The second is for a script that fails when its time runs out so fast.
 FAST, GENTLE = 1777, 31
 _FOR_WOBBLE = 4  # plain runs, which with the other two give six samples
-_FOR_A_CLOSE_CALL = 2
+_FOR_A_DOUBT = 2
 
 
 def compare_records(case: Case, ours: Records, theirs: Records) -> Divergence:
@@ -32,15 +32,19 @@ def next_control(
         return FAST
     if not controls.fast and speeds == [FAST]:
         return GENTLE
-    runs = [*controls.plain, *(run for _, run in controls.fast)]
     steady = records.without_wobble()
-    if any(compare_records(case, run, steady).differs for run in runs):
+    fast = [run for _, run in controls.fast]
+    if any(compare_records(case, run, steady).differs for run in controls.plain):
         wanted = _FOR_WOBBLE
-    elif is_close or not controls.fast:
-        wanted = _FOR_A_CLOSE_CALL
+    elif is_close or not fast or any(compare_records(case, run, steady).differs for run in fast):
+        wanted = _FOR_A_DOUBT
     else:
         wanted = 0
-    return PLAIN if speeds.count(PLAIN) < wanted else None
+    done = sum(speed <= MOST_PLAIN_SPEED for speed in speeds)
+    if done >= wanted:
+        return None
+    # The second has a clock of twice the speed, which shows whether a deadline is near.
+    return MOST_PLAIN_SPEED if done == 1 else PLAIN
 
 
 def must_end_plainly(case: Case, result: Result) -> bool:

@@ -179,6 +179,7 @@ def _printed_error(
         tolerance=PRINTED.tolerance if allowed is None else allowed,
         tolerates_whole_numbers=_is_named(header, tolerance),
         compares_words=not header.is_numbers_only,
+        tolerates_wobble=cell.controls.excuse_wobble and reference.controls.excuse_wobble,
         is_log=header.is_numbers_only and header.name == "stderr",
     )
     text = compare_text((cell, reference), header, rules, ignore)
@@ -237,7 +238,7 @@ def _excuse_noise(error: SeriesError, controls: Controls, tolerance: Tolerance) 
             steps[["rel_l2", "max_abs", "differs", "past"]] = 0, 0, False, False
     runs = itertools.combinations([controls.first, *controls.plain], 2)
     distances = [found for pair in runs if (found := between(*pair)) is not None]
-    if not distances:
+    if not (distances and controls.excuse_wobble):
         return
     excused, wobbles = steps["past"].copy(), {}
     for column in ("rel_l2", "max_abs"):

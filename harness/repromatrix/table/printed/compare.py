@@ -16,13 +16,15 @@ from repromatrix.table.distance import WOBBLE_FACTOR
 from repromatrix.table.printed.noise import TextNoise
 from repromatrix.table.printed.numbers import Side, judge_numbers
 from repromatrix.table.printed.pairing import Pairing, Rewording, pair
-from repromatrix.table.printed.text import SLOT, is_marked, is_whole, last_digit, unmarked
+from repromatrix.table.printed.text import SLOT, is_marked, is_name, is_whole, last_digit, unmarked
 
 MOST_LINES = 3
 _ANY_LINE, _ANY_NAME = "line *", "*"  # for differences that are too many to list
 _MOST_NAMES = 20
 _MOST_NAMED = 2000
 _SHOWN = 160  # characters of a line
+# How loggers mark a warning.
+WARNING = re.compile(r"\bWARN(?:ING)?\b(?!:root:)|Warning[:\]]|^\[W[ \d]|^W\d{4} |^\S+ ?\S*: W ")
 _WORD = re.compile(r"[^\W\d]+")
 
 
@@ -33,6 +35,7 @@ class TextRules:
     tolerance: float
     tolerates_whole_numbers: bool = False
     compares_words: bool = True
+    tolerates_wobble: bool = True
     is_log: bool = False  # libraries write here too, and add or drop notices between releases
 
 
@@ -86,6 +89,7 @@ class _Comparison:
         # Our slots that either side knows to be noise.
         self._left_out = ours.left_out.copy()
         self._left_out[self._pairing.slots[0]] |= theirs.left_out[self._pairing.slots[1]]
+        self._unsized: set[tuple[int | None, int | None]] = set()
         self._unrelated: set[int] = set()  # our lines that only stand where another one does
 
     def run(self) -> TextError:
@@ -113,8 +117,8 @@ class _Comparison:
             for line in lines:
                 if text.wordings[line] in self._varying:
                     self._error.ignored["lines whose number varies from run to run"] += 1
-                elif self._rules.is_log and self._is_notice(side, line, *known):
-                    self._error.ignored["lines that only one cell logs"] += 1
+                elif self._is_notice(side, line, *known):
+                    self._error.ignored["notices that only one cell gives"] += 1
                 else:
                     self._add_unsized((None, line) if side else (line, None))
         if self._rules.compares_words and self._ours.wordings != self._theirs.wordings:
@@ -127,9 +131,17 @@ class _Comparison:
     def _is_notice(self, side: int, line: int, wordings: set[str], lines: set[str]) -> bool:
         """One more step of a series is a result, and so is a figure that the cell fails to log."""
         text, noise = self._texts[side], self._noises[side]
+        if self._rules.compares_words:
+            return False
+        if WARNING.search(text.lines[line]) or not text.has_number(line):
+            return True
+        if not self._rules.is_log:
+            return False
         if text.wordings[line] in wordings:
             return text.lines[line] in lines
-        for slot in text.slots_of(line) if side == 1 else ():
+        if side == 0:
+            return True
+        for slot in text.slots_of(line):
             if not (text.is_code[slot] or noise.left_out[slot] or is_whole(text.slots[slot])):
                 return False
         return True
@@ -185,7 +197,7 @@ class _Comparison:
         )
         for slot, count in zip(slots[firsts][:_MOST_NAMES], counts.tolist(), strict=False):
             kind = "times and ids" if self._ours.is_code[slot] else "timings"
-            label = self._ours.label_of(slot)
+            label = self._label_of(slot).rstrip("# ").rpartition("#")[2].strip()
             self._error.ignored[f"{kind} after '{label}'" if label else kind] += count
 
     def _compare_codes(self, a: int, b: int) -> None:
@@ -193,8 +205,9 @@ class _Comparison:
         if is_marked(mine) and is_marked(other):
             self._error.ignored["the cell's own versions, paths and process ids"] += 1
         elif unmarked(mine) != unmarked(other):
-            both_are_codes = self._ours.is_code[a] and self._theirs.is_code[b]
-            if self._rules.compares_words or not both_are_codes:
+            are_codes = self._ours.is_code[a] and self._theirs.is_code[b]
+            if self._rules.compares_words or not (are_codes and (is_name(mine) or is_name(other))):
+                self._error.is_close = True  # a clock in native code may not have ticked yet
                 self._add_unsized((self._ours.line_of(a), self._theirs.line_of(b)), a)
 
     def _compare_numbers(self, ours: Numbers, theirs: Numbers) -> None:
@@ -216,9 +229,11 @@ class _Comparison:
         error.rel_l2 = max(error.rel_l2, float(relative.max()))
         error.max_abs = max(error.max_abs, float(gaps.max()))
         past &= ~excused
-        self._note_past(ours[past], theirs[past], relative[past], gaps[past])
+        self._note_past(ours[past], theirs[past], relative[past], gaps[past], bool(wobble.any()))
 
-    def _note_past(self, ours: Numbers, theirs: Numbers, errors: Numbers, gaps: Numbers) -> None:
+    def _note_past(
+        self, ours: Numbers, theirs: Numbers, errors: Numbers, gaps: Numbers, wobbles: bool
+    ) -> None:
         if not len(ours):
             return
         error = self._error
@@ -226,28 +241,42 @@ class _Comparison:
         for slot in ours[turned_nan][:1]:
             error.nan_line = self._ours.shown(self._ours.line_of(slot)).strip()[:_SHOWN]
         # The same numbers in another order may come from workers that race.
-        error.is_close |= len(ours) > 1 and sorted(self._ours.slots[ours[:999]]) == sorted(
-            self._theirs.slots[theirs[:999]]
-        )
+        written = self._ours.slots[ours[:_MOST_NAMED]], self._theirs.slots[theirs[:_MOST_NAMED]]
+        error.is_close |= sorted(written[0]) == sorted(written[1])
         lines = self._ours.lines_of(ours)
         for n in np.unique(lines, return_index=True)[1][:MOST_LINES]:
             self._found.append(_Difference((lines[n], self._theirs.line_of(theirs[n])), ours[n]))
-        for a, b, gap in zip(ours[:_MOST_NAMED], theirs, gaps, strict=False):
-            error.is_close |= bool(gap <= 3.5 * _unit(self._ours.slots[a], self._theirs.slots[b]))
+        for mine, other, gap in zip(*written, gaps, strict=False):
+            error.is_close |= bool(gap <= 3.5 * max(last_digit(mine), last_digit(other)))
 
-        # Finding a name is slow, so a long row has one name, and so has a series in a long text.
-        is_long = len(ours) > _MOST_NAMED
-        groups = self._ours.series[ours] if is_long else ours
-        in_long_row = np.diff(self._ours.starts)[lines] > 100
-        groups = np.where(in_long_row, self._ours.starts[lines], groups)
-        for group in group_positions(groups):
-            slot, size = ours[group[0]], float(errors[group].max())
-            name = self._ours.label_of(slot)
+        # Finding a name is slow, so a long series has one name.
+        series = self._ours.series[ours]
+        is_long = np.bincount(series)[series] > _MOST_NAMES
+        for group in group_positions(np.where(is_long, series, ours)):
+            first, size = group[0], float(errors[group].max())
+            slot = ours[first]
+            name = self._label_of(slot)
             if not name:
-                name = _ANY_LINE if is_long else f"line {self._ours.numbers[lines[group[0]]]}"
-            self._note_extent(name, size if size < math.inf else f"text: {self._ours.slots[slot]}")
+                place = f"line {self._ours.numbers[lines[first]]}"
+                column = slot - self._ours.starts[lines[first]]
+                is_one_line = lines[first] == lines[group[-1]]
+                name = f"{place if is_one_line else 'many lines'}, number {column + 1}"
+            # Another id or label is another divergence, however near it is.
+            is_label = is_whole(self._ours.slots[slot]) and not wobbles
+            if size == math.inf or (is_label and not self._rules.tolerates_whole_numbers):
+                self._note_extent(name, f"text: {' '.join(self._ours.slots[ours[group]])}")
+            else:
+                self._note_extent(name, size)
+
+    def _label_of(self, slot: int) -> str:
+        """The reference's line gives the name, since it is usually the one with known noise."""
+        ours, theirs = self._pairing.slots
+        return self._noises[1].label_of(theirs[np.searchsorted(ours, slot)])
 
     def _add_unsized(self, lines: tuple[int | None, int | None], slot: int | None = None) -> None:
+        if lines in self._unsized:
+            return
+        self._unsized.add(lines)
         error = self._error
         error.differs, error.rel_l2, error.max_abs = True, math.inf, math.inf
         self._found.append(_Difference(lines, slot))
@@ -255,15 +284,15 @@ class _Comparison:
             assert lines[1] is not None
             self._note_extent(f"line {self._theirs.numbers[lines[1]]} of the reference", "missing")
         else:
-            self._note_extent(f"line {self._ours.numbers[lines[0]]}", self._without_noise(lines[0]))
+            spelled = self._without_noise(lines[0], is_paired=lines[1] is not None)
+            self._note_extent(f"line {self._ours.numbers[lines[0]]}", spelled)
 
-    def _without_noise(self, line: int) -> str:
-        """Spell our line so that the next run will spell it alike."""
+    def _without_noise(self, line: int, is_paired: bool) -> str:
+        """Spell our line as the next run will. Of a line that only we have, no noise is known."""
         values = []
         for slot in self._ours.slots_of(line):
             is_noise = self._left_out[slot] or is_marked(self._ours.slots[slot])
-            is_noise |= self._ours.is_code[slot] and not self._rules.compares_words
-            values.append("#" if is_noise else self._ours.slots[slot])
+            values.append("#" if is_noise or not is_paired else self._ours.slots[slot])
         pieces = more_itertools.roundrobin(self._ours.wordings[line].split(SLOT), values)
         return f"text: {' '.join(' '.join(pieces).split())}"
 
@@ -292,10 +321,6 @@ class _Comparison:
 
 def _is_telling(token: str) -> bool:
     return token == SLOT or token[0].isalnum()
-
-
-def _unit(mine: str, other: str) -> float:
-    return max(last_digit(mine), last_digit(other))
 
 
 def _excerpt(

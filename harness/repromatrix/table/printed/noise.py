@@ -4,6 +4,7 @@ A run with a fast clock shows what follows the clock, which is left out. Plain r
 wobbles, and by how much.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -17,9 +18,12 @@ from repromatrix.table.distance import largest_so_far
 from repromatrix.table.printed.pairing import Pairing, pair
 from repromatrix.table.printed.text import SLOT, Text, is_whole, last_digit
 
-_LEAST_BARE_SERIES = 8
+_LEAST_SERIES = 8  # a few lines of one wording may be about quite different things
 # A timing's unit goes with it, though the control run may not have changed that.
-_UNIT = re.compile(r"[nuµμm]?s|(?:milli|micro|nano|m)?sec(?:ond)?s?|m|min(?:ute)?s?|h|hours?")
+_UNIT = re.compile(
+    r"[nuµμm]?s|(?:milli|micro|nano|m)?sec(?:ond)?s?|m|min(?:ute)?s?|h|hours?|[kKMGT]"
+)
+_CLOCK_FACE = re.compile("\0(?:h|m|min|:)\0")  # as in `2m 13s`, where the seconds wrap around
 
 
 @dataclass
@@ -46,6 +50,23 @@ class TextNoise:
         found.words = {a: self.words[b] for a, b in pairing.lines if b in self.words}
         found.varying, found.periodic = self.varying, self.periodic
         return found
+
+    def label_of(self, slot: int) -> str:
+        """Name a value by all that is steady before it in its line, as in `epoch # val loss`."""
+        line = self.text.line_of(slot)
+        noisy, slot_at = self.noisy_tokens(line), self.text.slots_by_token(line)
+        words: list[str] = []
+        for position, token in enumerate(self.text.tokens(line)):
+            other = slot_at.get(position)
+            if other == slot:
+                break
+            if other is None and token[0].isalnum() and position not in noisy:
+                words.append(token)
+            elif other is not None and self.text.slots[other][0].isalpha():  # such as r2
+                words.append("#" if position in noisy else self.text.slots[other])
+            elif other is not None and words:
+                words.append("#")
+        return " ".join(words)[-80:].strip()
 
     def noisy_tokens(self, line: int) -> set[int]:
         """Return the positions in a line's tokens of all that is left out."""
@@ -80,9 +101,9 @@ def measure_noise(text: Text, fast: Sequence[tuple[int, Text]], plain: Sequence[
     for speed, other in fast:
         pairing = pair(text, other, noise.periodic, noise.varying)
         values = _values_of(other, pairing, len(text.slots))
-        # On a busy machine one run may have stalled, so most of them decide.
-        votes = sum(_follows_clock(text, usual, values, speed).astype(int) for usual in samples)
-        noise.left_out |= 2 * votes >= len(samples)
+        noise.left_out |= _is_timing(text, samples, values, speed) | _is_epoch(text.values, values)
+        _extend_to_clock_faces(noise)
+        _note_chance_last_lines(noise, values)
         _note_moved_words(noise, other, pairing, with_numbers=True)
         _extend_to_series(noise, values, pairing)
         # Where it lies near the plain runs, this one is a sample of the wobble too.
@@ -93,6 +114,7 @@ def measure_noise(text: Text, fast: Sequence[tuple[int, Text]], plain: Sequence[
     with np.errstate(invalid="ignore"):
         wobble = np.nan_to_num(high - low, posinf=0)
     noise.wobble = _pooled(text, np.where(noise.left_out, 0, wobble))
+    noise.varying -= _cut_short(text, plain, noise.varying - noise.periodic)
     return noise
 
 
@@ -108,24 +130,71 @@ def _find_varying_lines(noise: TextNoise, fast: Sequence[Text], plain: Sequence[
             noise.periodic |= {w for w in wordings if in_fast_run[w] > counts[w]}
 
 
+def _cut_short(text: Text, plain: Sequence[Text], wordings: set[str]) -> set[str]:
+    """Find the lines that only the fast run lacked. Their deadline is far off, so they count."""
+    counts = [Counter(run.wordings) for run in (text, *plain)]
+    return {wording for wording in wordings if len({count[wording] for count in counts}) == 1}
+
+
 def _values_of(other: Text, pairing: Pairing, size: int) -> Numbers:
     values = np.full(size, np.nan)
     values[pairing.slots[0]] = other.values[pairing.slots[1]]
     return values
 
 
-def _follows_clock(text: Text, usual: Numbers, fast: Numbers, speed: int) -> Numbers:
+def _is_timing(text: Text, samples: Sequence[Numbers], fast: Numbers, speed: int) -> Numbers:
+    """Mark the numbers that grew or shrank with the clock's speed. `samples` are the plain runs.
+
+    A loss may do so too, if the fast run stopped at a deadline. Unlike a timing, it then comes out
+    the same in each plain run. So without that sign, the factor must be close to the speed.
+    """
     with np.errstate(all="ignore"):
-        follows = is_scaled(np.abs(usual), np.abs(fast), speed) & (usual * fast >= 0)
-        follows &= np.isfinite(usual) & np.isfinite(fast)
+        # On a busy machine one run may have stalled, so most of them decide.
+        votes = sum(is_scaled(np.abs(usual), np.abs(fast), speed).astype(int) for usual in samples)
+        found: Numbers = (2 * votes >= len(samples)) & (text.values * fast >= 0)
+        found &= np.isfinite(text.values) & np.isfinite(fast)
+        is_steady = np.fmin.reduce(samples) == np.fmax.reduce(samples)
+    for slot in np.flatnonzero(found & (is_steady | (text.values == 0) | (fast == 0))).tolist():
+        small, large = sorted(abs(float(values[slot])) for values in (text.values, fast))
+        unit = last_digit(text.slots[slot])
+        is_coarse = len(samples) > 1 and abs(text.values[slot]) < 1000 * unit
+        slack = 3 if is_coarse else 1.25
+        least, most = (small - unit / 2) * speed / slack, (small + unit / 2) * speed * slack
         # A zero may be a rounded timing, but a count that goes from 0 to 1 is none.
-        for slot in np.flatnonzero(follows & (usual * fast == 0)):
-            rounded_away = np.array(last_digit(text.slots[slot]) / 8)
-            follows[slot] = abs(usual[slot] + fast[slot]) > speed**0.6 * rounded_away
-        for unit in (1, 1e3, 1e6, 1e9):  # the time since 1970
-            set_back = np.abs((usual - fast) / unit / CLOCK_SHIFT - 1) < 0.1
-            follows |= set_back & (np.abs(usual / unit - 2.5e9) < 1e9)
-    return follows
+        found[slot] = max(least, (2 if is_coarse else 10) * unit) <= large <= most
+    return found
+
+
+def _is_epoch(usual: Numbers, fast: Numbers) -> Numbers:
+    """Mark each time since 1970, in seconds or their fractions."""
+    found = np.zeros(len(usual), bool)
+    with np.errstate(all="ignore"):
+        for unit in (1, 1e3, 1e6, 1e9):
+            is_set_back = np.abs((usual - fast) / unit / CLOCK_SHIFT - 1) < 0.1
+            found |= is_set_back & (np.abs(usual / unit - 2.5e9) < 1e9)
+    return found
+
+
+def _extend_to_clock_faces(noise: TextNoise) -> None:
+    text = noise.text
+    faces = {wording for wording in set(text.wordings) if _CLOCK_FACE.search(wording)}
+    for line, wording in enumerate(text.wordings):
+        if wording in faces:
+            betweens = wording.split(SLOT)[1:-1]
+            for slot, between in zip(text.slots_of(line), betweens, strict=False):
+                if noise.left_out[slot] and _CLOCK_FACE.match(f"{SLOT}{between}{SLOT}"):
+                    noise.left_out[slot + 1] = True
+
+
+def _note_chance_last_lines(noise: TextNoise, fast: Numbers) -> None:
+    """The last of some periodic lines is a result if the fast run ended on it too."""
+    text = noise.text
+    for line, wording in enumerate(text.wordings):
+        if wording in noise.periodic and text.step_of(line) is None:
+            for slot in text.slots_of(line):
+                noise.left_out[slot] |= not math.isclose(
+                    fast[slot], text.values[slot], rel_tol=0.01
+                )
 
 
 def _note_moved_words(noise: TextNoise, other: Text, pairing: Pairing, with_numbers: bool) -> None:
@@ -159,8 +228,7 @@ def _note_dates_and_units(noise: TextNoise, line: int, spans: list[range], moved
     text, tokens = noise.text, noise.text.tokens(line)
     reworded = {position for span in spans for position in span}
     inserted_at = {span.start for span in spans if not span}
-    slots = iter(text.slots_of(line))
-    slot_at = {n: next(slots) for n, token in enumerate(tokens) if token == SLOT}
+    slot_at = text.slots_by_token(line)
 
     # A stretch is a run of words and values that all moved, with their units and punctuation.
     stretches: list[list[int]] = [[]]
@@ -205,9 +273,7 @@ def _pooled(text: Text, wobble: Numbers) -> Numbers:
     sizes = np.nan_to_num(np.abs(text.values), posinf=0)
     pooled = wobble.copy()
     for slots in group_positions(text.series):
-        has_words = any(map(str.isalpha, text.wordings[text.line_of(slots[0])]))
-        # A few bare numbers under each other may be quite different things.
-        if wobble[slots].any() and (has_words or len(slots) >= _LEAST_BARE_SERIES):
+        if len(slots) >= _LEAST_SERIES and wobble[slots].any():
             divisors = np.where(sizes[slots] > 0, sizes[slots], np.inf)
             in_proportion = largest_so_far(wobble[slots] / divisors) * sizes[slots]
             in_proportion[sizes[slots] == 0] = np.inf

@@ -73,7 +73,8 @@ def _errors(ours: Side, theirs: Side) -> tuple[Numbers, Numbers, Numbers]:
 def _is_around_zero(ours: Side, theirs: Side) -> Numbers:
     """Mark what rounding leaves of a zero. Smaller numbers, and settings like 1e-8, are meant."""
     low, high = np.sort(np.abs([ours.values, theirs.values]), axis=0)
-    found: Numbers = (high < PRINTED.noise_below) & ((low == 0) | (low >= PRINTED.noise_above))
+    is_alike = low >= np.maximum(PRINTED.noise_above, 1e-4 * high)
+    found: Numbers = (high < PRINTED.noise_below) & ((low == 0) | is_alike)
     for n in np.flatnonzero(found):
         found[n] = not (_digits(ours.written[n]) == _digits(theirs.written[n]) == 1)
     return found
@@ -90,8 +91,9 @@ def _is_rounding(ours: Side, theirs: Side) -> Numbers:
     for n in np.flatnonzero(is_round).tolist():
         mine, other = ours.written[n], theirs.written[n]
         units = last_digit(mine), last_digit(other)
-        if 2 * gaps[n] <= sum(units) * 1.001 and not (is_whole(mine) or is_whole(other)):
-            is_setting = "e" in mine.lower() and _digits(mine) == _digits(other) == 1
+        is_count = is_whole(mine.rstrip(".")) or is_whole(other.rstrip("."))
+        if 2 * gaps[n] <= sum(units) * 1.001 and not is_count:
+            is_setting = _digits(mine) == _digits(other) == 1
             is_precise = abs(ours.values[n]) >= 99.5 * max(units) or max(units) < 1.1e-4
             found[n] = is_precise and not is_setting
     return found

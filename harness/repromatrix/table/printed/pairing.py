@@ -11,7 +11,7 @@ import numpy as np
 from more_itertools import map_reduce
 
 from repromatrix.store.series import Numbers
-from repromatrix.table.printed.text import SLOT, Text, slots_in
+from repromatrix.table.printed.text import Text, slots_in
 
 _MOST_TOKENS = 300  # that are searched for a match, which takes time by their square
 _WORD = re.compile(r"[^\W\d]+")
@@ -37,7 +37,9 @@ class Pairing:
 def pair(
     ours: Text, theirs: Text, periodic: Collection[str] = (), by_step: Collection[str] = ()
 ) -> Pairing:
-    """Lines with a wording in `by_step` are paired by their step, and `periodic` ones only so."""
+    """Lines with a wording in `by_step` are paired by their step. Without one, they are paired
+    in order, but of `periodic` lines only the last.
+    """
     if ours.wordings == theirs.wordings and not by_step:
         lines = range(len(ours.lines))
         slots = np.arange(len(ours.slots))
@@ -74,12 +76,15 @@ class _LineMatcher:
         self.pairs: list[tuple[int, int]] = []
 
     def match_steps(self, by_step: Collection[str], periodic: Collection[str]) -> None:
+        last = [{wording: n for n, wording in enumerate(text.wordings)} for text in self._texts]
+
         def step(side: int, line: int) -> Hashable:
             text = self._texts[side]
             if text.wordings[line] not in by_step:
                 return None
             number = text.step_of(line)
-            if number is None and text.wordings[line] in periodic:
+            is_last = last[side][text.wordings[line]] == line  # and so perhaps the final result
+            if number is None and text.wordings[line] in periodic and not is_last:
                 return None
             return text.wordings[line], number
 
@@ -146,18 +151,23 @@ def _pair_tokens(
     rewordings: list[Rewording],
 ) -> None:
     """Add what corresponds in two lines of different wording to `slots` and `rewordings`."""
-    tokens = ours.tokens(lines[0]), theirs.tokens(lines[1])
-    our_slots, their_slots = iter(ours.slots_of(lines[0])), iter(theirs.slots_of(lines[1]))
-    same_count = tokens[0].count(SLOT) == tokens[1].count(SLOT)
+    tokens, slots_at = [], []
+    for text, line in zip((ours, theirs), lines, strict=True):
+        tokens.append(text.tokens(line))
+        slots_at.append(text.slots_by_token(line))
+        for position, slot in slots_at[-1].items():
+            if text.is_code[slot]:  # so that a time is not matched with a number
+                tokens[-1][position] = "<code>"
+    same_count = len(slots_at[0]) == len(slots_at[1])
+    if same_count:
+        slots += zip(slots_at[0].values(), slots_at[1].values(), strict=True)
     for is_equal, our_span, their_span in _spans(*tokens):
-        here = [next(our_slots) for n in our_span if tokens[0][n] == SLOT]
-        there = [next(their_slots) for n in their_span if tokens[1][n] == SLOT]
-        if is_equal and not same_count:
-            slots += zip(here, there, strict=True)
         if not is_equal:
             rewordings.append(Rewording(lines, (our_span, their_span)))
-    if same_count:
-        slots += zip(ours.slots_of(lines[0]), theirs.slots_of(lines[1]), strict=True)
+        elif not same_count:
+            for a, b in zip(our_span, their_span, strict=True):
+                if a in slots_at[0]:
+                    slots.append((slots_at[0][a], slots_at[1][b]))
 
 
 def _spans(ours: list[str], theirs: list[str]) -> Iterator[tuple[bool, range, range]]:

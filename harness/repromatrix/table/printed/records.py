@@ -3,18 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 from repromatrix.files import digest
 from repromatrix.store.records import Records
 from repromatrix.store.series import Header
-from repromatrix.table.printed.compare import TextError, TextRules, compare_printed
+from repromatrix.table.printed.compare import WARNING, TextError, TextRules, compare_printed
 from repromatrix.table.printed.noise import TextNoise, measure_noise
+from repromatrix.table.printed.order import Keys, in_order, racing_lines, shuffled_lines
 from repromatrix.table.printed.text import Text, read_text
 
 STREAMS = ("stdout", "stderr")
-# A notice of a library. The script's own logger may report results at this level.
-_WARNING = re.compile(r"\bWARN(?:ING)?\b(?!:(?:root|__main__):)|Warning\b|^\W*W[ \d]|[Dd]eprecat")
+_DEPRECATION = re.compile("[Dd]eprecat")
+_FIGURE = re.compile(r"(?<![\w.])\d+\.\d\d+(?!\.?\d)")
 _NAN_RESULT = re.compile(
     r"(?i:loss|(?<![a-z])(?:acc(?:uracy)?|r?mse|mae|nll|elbo|ppl|perplexity))(?:[_/]\w{1,20})?"
     r"""['"]?(?:[ :=]{1,20}(?:tensor\()?-?nan|[:=] ?NaN)\b"""
@@ -38,8 +39,12 @@ def compare_text(
     if name not in _verdicts:
         if len(_verdicts) >= _MOST_KEPT:
             _verdicts.clear()
-        is_unordered = any(reader.is_unordered() for reader in readers)
-        noises = [reader.noise(is_unordered) for reader in readers]
+        keys = readers[0].racing_lines() | readers[1].racing_lines()
+        if not rules.compares_words:
+            keys = shuffled_lines(readers[0].text, readers[1].text) | keys
+        noises = [reader.noise(keys) for reader in readers]
+        if not rules.tolerates_wobble:
+            noises = [replace(noise, wobble=0 * noise.wobble) for noise in noises]
         _verdicts[name] = compare_printed(noises[0], noises[1], rules)
         _verdicts[name].ignored.update(readers[0].dropped or readers[1].dropped)
     return _verdicts[name]
@@ -92,31 +97,35 @@ class _Reader:
             return False
         if not self._header.is_numbers_only:
             return True
-        if not text.has_number(line):
+        if not text.may_have_a_result(line):
             return False
-        if _WARNING.search(text.lines[line]):
+        # Some scripts log their results as warnings, since that level is shown by default.
+        shown = text.lines[line]
+        has_figure = any(
+            _FIGURE.match(text.slots[slot].lstrip("-")) for slot in text.slots_of(line)
+        )
+        if _DEPRECATION.search(shown) or (WARNING.search(shown) and not has_figure):
             dropped["warnings"] += 1
             return False
         return True
 
-    def is_unordered(self) -> bool:
-        """Whether a control run gave the same lines in another order, as racing workers do."""
-        for printed in self._others():
-            keys = _sort_keys(self.read(self._first)), _sort_keys(self.read(printed))
-            if keys[0] != keys[1] and sorted(keys[0]) == sorted(keys[1]):
-                return True
-        return False
+    @property
+    def text(self) -> Text:
+        return self.read(self._printed)
 
-    def noise(self, is_unordered: bool) -> TextNoise:
+    def racing_lines(self) -> Keys:
+        keys: Keys = {}
+        for printed in sorted(self._others()):
+            keys |= racing_lines(self.read(self._first), self.read(printed))
+        return keys
+
+    def noise(self, keys: Keys) -> TextNoise:
         def ordered(printed: str) -> Text:
-            text = self.read(printed)
-            if not is_unordered:
-                return text
-            return text.keeping(sorted(range(len(text.lines)), key=_sort_keys(text).__getitem__))
+            return in_order(self.read(printed), keys)
 
         if not self._others():
             return TextNoise.none(ordered(self._printed))
-        known, key = self._controls.known_noise, (self._header.label, is_unordered)
+        known, key = self._controls.known_noise, (self._header.label, *sorted(keys.items()))
         if key not in known:
             fast = [(speed, ordered(printed)) for speed, printed in self._fast]
             known[key] = measure_noise(ordered(self._first), fast, list(map(ordered, self._plain)))
@@ -130,13 +139,3 @@ class _Reader:
 def _printed(records: Records, header: Header) -> str:
     series = records.series.get(header.label)
     return series.text(0) if series and series.header().is_printed else ""
-
-
-def _sort_keys(text: Text) -> list[tuple[str, float]]:
-    """Return each line's wording and first number."""
-    keys = []
-    values, starts = text.values.tolist(), text.starts.tolist()
-    for line, wording in enumerate(text.wordings):
-        numbers = (value for value in values[starts[line] : starts[line + 1]] if value == value)
-        keys.append((wording, next(numbers, 0.0)))
-    return keys

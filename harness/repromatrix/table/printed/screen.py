@@ -11,12 +11,12 @@ _MOVES = re.compile(r"(\n|[\r\b]+|\x1b\[A)")
 _NEEDS_A_SCREEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff━]| \[(?:\d\d:|[=>.]+\])")
 # tqdm's own part of a bar, as in `40%|####  | 2/5 [00:01<00:02, 1.5it/s`.
 _TQDM = re.compile(
-    r"""(?<![\w.]) (?:\d+%\|[^|]*\|\ *)? (?P<count>\d[\w./]*)
-        \ \[\d\d?:[\d:]+(?:<[\d:?]+)? (?:,\ *[\d.?]+[^,\]/]*/[^,\]]*)?
+    r"""(?<![\w.]) (?P<bar>\d+%\|[^|]*\|\ *)? (?P<count>\d[\w./]*) \ \[\d\d?:[\d:]+(?:<[\d:?]+)?
+        (?:,\ *[\d.?]+[^,\]/]*/[^,\]]* | (?(bar)|(?!)))  # without a bar, it must have a rate
         (?P<results>(?:[^\[\]]|\[[^\[\]]*\])*) \]""",
     re.VERBOSE,
 )
-_KERAS = re.compile(r"\s*(\d+)/(\d+) (?:\[[=>.]+\]|━+)")
+_KERAS = re.compile(r"\s*(\d+)/(\d+) (?:\[[=>.]+\]|━+)(?=.*(?:ETA|s/step))")
 _WORD = re.compile(r"[^\W\d]+")
 
 

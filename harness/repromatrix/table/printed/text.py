@@ -17,7 +17,8 @@ _VALUE = re.compile(
         (?<![\w.]) (-?\d+\.\d+) (?![\w.])  # the usual number comes first, for speed
       | ( <(?:version|pid)\ [^\s>]+> | <environment>[^\s'",;|()]*
         | (?<!\w)(?:
-            \d{4}[-/]\d\d[-/]\d\d(?:[T_]\d\d[-:]\d\d(?:[-:]\d\d(?:[.,]\d+)?)?)? | \d\d?/\d\d?/\d{4}
+            \d{4}[-/]\d\d[-/]\d\d(?:(?:[T_]\d\d[-:]|\ \d\d:)\d\d(?:[-:]\d\d(?:[.,]\d+)?)?)?
+          | \d\d?/\d\d?/(?:\d{4}|\d\d(?=,?\ \d\d?:\d\d))
           | \d+:\d\d:\d\d(?:[.,]\d+)? | \d\d?:\d\d(?!\.?\d)
           | 20\d\d[01]\d[0-3]\d(?:[-_T]?\d{6})?(?![\w.])
           | [0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12} | cuda:\d+ | \w+\.py:\d+
@@ -36,12 +37,15 @@ _NOTATION = re.compile(
     re.VERBOSE,
 )
 _TIMES_SIGN = re.compile(r"x(?<=\dx)(?<!\b0x)(?=\d)")  # as in 3x224x224
+_THOUSANDS = re.compile(r"(?<![\w.,\[])\d{1,3}(?:,\d{3}){2,}\.\d+(?![\d.]|,\d)")
+# Codes that name something. The others, such as dates, durations and checksums, may be results.
+_NAME = re.compile(r"(?![0-9a-f]{7}|[A-Za-z_]{3,}0\.\d\d)(?:[A-Za-z_<]|0x|\d+\.\d+\.\d|\w+\.py:)")
+_LONG_ROW = 30
 # Padding and rules depend on how wide the numbers are. Other spaces are part of the text.
 _PADDING = re.compile(r" ?([-─=])\1{3,} ?| ?([\0\[\]()|=:]) ?")
 _CONTINUES_A_ROW = re.compile(r" +(?:[-+.\d]|nan|inf|dtype=|device=|grad_fn=)")
 _TOKEN = re.compile(r"\w+|.")
 _MARK = re.compile(r"<(?:version|pid) ([^\s>]+)>")
-_LABEL = re.compile(r"(?<![\w.])[^\W\d][\w@/-]*(?: [^\W\d][\w@/-]*){0,2}")
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,16 @@ class Text:
     def has_number(self, line: int) -> bool:
         return not self.is_code[self.starts[line] : self.starts[line + 1]].all()
 
+    def may_have_a_result(self, line: int) -> bool:
+        return self.has_number(line) or not all(is_name(self.slots[n]) for n in self.slots_of(line))
+
     def tokens(self, line: int) -> list[str]:
         return _TOKEN.findall(self.wordings[line])
+
+    def slots_by_token(self, line: int) -> dict[int, int]:
+        """Map each position in a line's tokens that holds a value to its slot."""
+        positions = (n for n, token in enumerate(self.tokens(line)) if token == SLOT)
+        return dict(zip(positions, self.slots_of(line), strict=True))
 
     def shown(self, line: int) -> str:
         return unmarked(self.lines[line])
@@ -82,11 +94,6 @@ class Text:
                 return value.start()
         return 0
 
-    def label_of(self, slot: int) -> str | None:
-        """Return the last words before a value in its line, such as `val loss`."""
-        labels = _LABEL.findall(self.lines[self.line_of(slot)][: self.column_of(slot)])
-        return labels[-1][-60:] if labels else None
-
     def step_of(self, line: int) -> str | None:
         """Return the line's first number if it is a whole one, as a step or an epoch is."""
         for slot in self.slots_of(line):
@@ -96,12 +103,17 @@ class Text:
 
     @cached_property
     def series(self) -> Numbers:
-        """Number the slots so that those in the same place of the same wording share a number."""
+        """Number the slots so that those in the same place of the same wording share a number.
+
+        So do all the slots of a long row.
+        """
         first: dict[str, int] = {}
         firsts = [first.setdefault(w, s) for w, s in zip(self.wordings, self.starts, strict=False)]
         offsets = np.array(firsts, int) - self.starts[:-1]
-        series: Numbers = np.arange(len(self.slots)) + np.repeat(offsets, np.diff(self.starts))
-        return series
+        counts = np.diff(self.starts)
+        series = np.arange(len(self.slots)) + np.repeat(offsets, counts)
+        in_long_row = np.repeat(counts > _LONG_ROW, counts)
+        return np.where(in_long_row, np.repeat(self.starts[:-1], counts), series)
 
     def keeping(self, kept: Sequence[int]) -> "Text":
         """Return these lines alone, in this order."""
@@ -137,6 +149,10 @@ def is_marked(slot: str) -> bool:
     return slot.startswith("<")
 
 
+def is_name(code: str) -> bool:
+    return bool(_NAME.match(code))
+
+
 def is_whole(number: str) -> bool:
     return number.lstrip("+-").isdigit()
 
@@ -157,6 +173,7 @@ def read_text(printed: str) -> Text:
     if "np." in whole or "tensor(" in whole:
         whole = _NOTATION.sub(r"\1\2", whole)
     whole = _TIMES_SIGN.sub(" x ", whole)
+    whole = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), whole)
     parts = _VALUE.split(whole)
     written, numbers, is_code = [], [], []
     for usual, code, other in zip(parts[1::4], parts[2::4], parts[3::4], strict=True):
