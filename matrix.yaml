@@ -111,6 +111,7 @@ cases:
     targets: [cpu, 2080ti-r470, v100-r470]
     exclude: [{sacrebleu: 1.4.10}, {sockeye: 2.3.24}]
     params: {words: [4096, 1024]}
+    outputs: []  # MXNet draws its own weights, which differ between a CPU and a GPU
     gpus: 3
     timeout: 20m
     pass_env: *openblas
@@ -122,6 +123,7 @@ cases:
     stacks: [sockeye-2.1, sockeye-2.3]
     targets: [cpu, 2080ti-r470]
     exclude: [{sockeye: 2.3.24}]
+    outputs: []
     pass_env: *openblas
     expect:
       - when: {sacrebleu: 1.4.10, gpu: any}

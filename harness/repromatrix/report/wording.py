@@ -23,6 +23,7 @@ _LEGEND = {
     "(simulated": "(simulated: ...): not measured, only tried on a card that computes nothing",
     "not covered": "not covered: the simulation cannot tell",
     "expected ": "(expected ...): not run, and the matrix file expects this failure",
+    "Δ?": "Δ?: a change of unknown size",
     "?": "(...?): not run, only predicted from the wheels",
     "kernels load": "kernels load: says nothing of whether the case passes",
     "CPU:": "CPU: what the same stack did on a CPU",
@@ -113,8 +114,11 @@ def cpu_text(twin: Row) -> str:
 
 
 def legend(table: Table) -> str:
-    shown = {cell_text(row) for row in table.rows}
-    return "; ".join(words for sign, words in _LEGEND.items() if any(sign in t for t in shown))
+    shown = " ".join({cell_text(row) for row in table.rows})
+    signs = {sign for sign in _LEGEND if sign in shown.replace("Δ?", "")}
+    if "Δ?" in shown:
+        signs.add("Δ?")
+    return "; ".join(words for sign, words in _LEGEND.items() if sign in signs)
 
 
 def details(table: Table) -> Iterator[Detail]:

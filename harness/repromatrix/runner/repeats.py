@@ -13,7 +13,7 @@ from repromatrix.runner.outcome import Outcome
 from repromatrix.runner.redaction import Redactor
 
 
-def combine(cell_id: str, repeats: Sequence[Outcome], redact: Redactor) -> Result:
+def combine(cell_id: str, case: str, repeats: Sequence[Outcome], redact: Redactor) -> Result:
     failures = [repeat.failure for repeat in repeats if repeat.failure]
     shown = next((repeat for repeat in repeats if repeat.failure), repeats[0])
     failure = shown.failure and _redacted(shown.failure, redact)
@@ -41,7 +41,7 @@ def combine(cell_id: str, repeats: Sequence[Outcome], redact: Redactor) -> Resul
         only_tests_failed=all(repeat.only_tests_failed for repeat in repeats),
         stopped_early=stopped_early and redact(stopped_early),
         repeat=len(repeats),
-        notes=() if failure else tuple(map(redact, _doubts(shown))),
+        notes=() if failure else tuple(map(redact, _doubts(case, shown))),
     )
 
 
@@ -70,13 +70,13 @@ def _test(test: PytestResult, runs: list[PytestResult], redact: Redactor) -> Pyt
     return test.model_copy(update=changes | {"also": _others(test.evidence, failures, redact)})
 
 
-def _doubts(passed: Outcome) -> tuple[str, ...]:
+def _doubts(case: str, passed: Outcome) -> tuple[str, ...]:
     """Say what a pass leaves open."""
     doubts = []
     if passed.seen.gpu_used is None:
         doubts.append(f"it is not known whether a cell used its GPU: {passed.seen.gpu_evidence}.")
     doubts += [
-        f"a cell's outputs were only partly compared: {doubt}."
+        f"the outputs of {case} were only partly compared: {doubt}."
         for doubt in passed.seen.output_doubts[:3]
     ]
     return tuple(doubts)

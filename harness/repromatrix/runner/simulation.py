@@ -97,7 +97,7 @@ class Simulator:
                 advice=classify(_OLD_DRIVER, self._setup).advice,
             )
             outcome = replace(outcome, failure=root.also_known_as(failure))
-        result = combine(self._spec.cell_id, [outcome], self._spec.redact)
+        result = combine(self._spec.cell_id, self._spec.case.name, [outcome], self._spec.redact)
         observed = Observed(**vars(self._setup))
         return result.model_copy(update={"observed": observed, "seconds": None, "metrics": {}})
 

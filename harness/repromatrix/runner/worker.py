@@ -161,7 +161,7 @@ class Worker:
                 for number in range(spec.repeat)
             ]
         self._require_undisturbed(spec, environment)
-        result = combine(spec.cell_id, repeats, redact)
+        result = combine(spec.cell_id, spec.case.name, repeats, redact)
         # A GPU that died, or that another program took, may be why the cell failed.
         for gpu in gpus if result.status != "pass" else ():
             if problem := nvml.find_problem(gpu):

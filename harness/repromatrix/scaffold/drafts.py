@@ -34,6 +34,9 @@ class DraftStack:
     cpu_only: bool = False  # for a stack without `cuda`, which would run on every target
 
 
+NO_OUTPUTS = "# outputs: [result.npy]  # files to compare, in place of the numbers that it prints"
+
+
 def guess(text: str, why: str) -> DraftValue:
     return DraftValue(text, f"guess: {why}")
 

@@ -8,6 +8,7 @@ from repromatrix import drivers, gpus
 from repromatrix.explain.environment import ReportedEnvironment
 from repromatrix.explain.explanation import Explanation
 from repromatrix.scaffold.drafts import (
+    NO_OUTPUTS,
     DraftStack,
     DraftValue,
     comment_lines,
@@ -47,10 +48,10 @@ def render_matrix(
         why = "The report shows no CUDA build, so no cell runs here. Add a version to `cuda`."
         lines += comment_lines(2, why)
     lines += ["", "cases:", f"  {case}:", f"    {run}"]
-    lines.append("    # outputs: [stdout]  # to compare what it prints, or files that it saves")
+    lines.append(f"    {NO_OUTPUTS}")
     baseline = next(s for s in stacks if not s.cuda or any(v.text == "none" for v in s.cuda))
     if len(stacks) > 1:
-        about = "for what `probe.record` saves"
+        about = "whose numbers the others are compared with"
         lines.append(f"    reference: {{stack: {baseline.name}, target: cpu}}  # {about}")
     if has_gpu and (cpu_only := [stack.name for stack in stacks if stack.cpu_only]):
         lines.append(f"    exclude: [{{stack: [{', '.join(cpu_only)}], target: {_GPU_TARGET}}}]")

@@ -19,7 +19,14 @@ from repromatrix.scaffold.declarations import (
     python_range,
     read_script_header,
 )
-from repromatrix.scaffold.drafts import case_name, package_lines, python_for, yaml_line, yaml_text
+from repromatrix.scaffold.drafts import (
+    NO_OUTPUTS,
+    case_name,
+    package_lines,
+    python_for,
+    yaml_line,
+    yaml_text,
+)
 from repromatrix.scaffold.imports import (
     imported_modules,
     packages_for,
@@ -184,7 +191,7 @@ def _script_packages(script: Path, python: str, home: Path) -> tuple[list[str], 
 
 
 def _outputs(script: Path) -> str:
-    """Name what the script is sure to print or save. An output that is missing fails a cell."""
+    """Name the files that the script is sure to save. An output that is missing fails a cell."""
     pending = parse_script(script).body if not unrun_tests(script) else []
     found = []
     while pending:
@@ -196,6 +203,7 @@ def _outputs(script: Path) -> str:
             pending += getattr(node, "body", []) if called else []
         elif isinstance(node, ast.Expr) and (call := _OUTPUT_CALL.match(ast.unparse(node))):
             found.append(call[1] or "stdout")
-    comment = "# what to compare across cells: stdout, and files that it saves"
+    if not set(found) - {"stdout"}:
+        return NO_OUTPUTS
     names = ", ".join(map(yaml_text, dict.fromkeys(found)))
-    return f"outputs: [{names}]  {comment}" if found else f"# outputs: [stdout]  {comment}"
+    return f"outputs: [{names}]  # what to compare across cells"
