@@ -5,6 +5,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ _DAMAGED = (EOFError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, csv.Erro
 UNREADABLE = (ValueError, KeyError, TypeError, *_DAMAGED)
 LARGEST_TEXT = 64 << 20
 _SAFETENSORS = {"BOOL": "?", "BF16": "<u2", "C64": "<c8"}
+_QUOTED_NUMBER = re.compile(r'(?<!\\)"(-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?)"')
+_DECIMAL_COMMA = re.compile(r"(?m)(?<![^;\n\x22])(-?\d+),(?=\d+(?:[eE][-+]?\d+)?(?:[;\r\x22]|$))")
 csv.field_size_limit(LARGEST_TEXT)
 
 
@@ -117,7 +120,7 @@ def _json_columns(text: str) -> dict[str, list[str]]:
                 yield f"{path}[keys]", f"{number}: {sorted(item) if isinstance(item, dict) else ''}"
                 yield from leaves(path, item)
         else:
-            yield path, json.dumps(value, ensure_ascii=False)
+            yield path, _QUOTED_NUMBER.sub(r"\1", json.dumps(value, ensure_ascii=False))
 
     try:
         document = json.loads(text)
@@ -129,9 +132,12 @@ def _json_columns(text: str) -> dict[str, list[str]]:
 def _table_columns(text: str) -> dict[str, list[str]]:
     first = text.partition("\n")[0]
     delimiter = max(",\t;", key=first.count)
+    if delimiter == ";":
+        text = _DECIMAL_COMMA.sub(r"\1.", text)
     rows = list(
         csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     )
+    rows = [row for row in rows if row != [""]]
     names = [name.strip() for name in rows[0]] if rows else []
     has_header = len(set(names)) == len(names) and any(n[:1].isalpha() for n in names)
     if not has_header or any(_is_number(name) and "." in name for name in names):
