@@ -109,16 +109,22 @@ class Comparer:
     def _against(self, cell: Cell, other: Result, with_traces: bool = True) -> list[Divergence]:
         """Compare each repeat with the other cell's repeat of the same seed."""
         case, result, each = self._plan.cases[cell.case], self._results[cell.id], []
+
+        def between(ours: int, theirs: int) -> Divergence:
+            found = compare_records(case, self._read(cell.id, ours), self._read(other.cell, theirs))
+            if not with_traces:
+                return found
+            return self._traces.judge(found, result, other, case.tolerance, ours, theirs)
+
         for repeat in _repeats(result):
-            theirs = repeat if repeat < other.repeat else 0
-            if theirs != repeat and case.seed is not None:
-                break
-            found = compare_records(
-                case, self._read(cell.id, repeat), self._read(other.cell, theirs)
-            )
-            if with_traces:
-                found = self._traces.judge(found, result, other, case.tolerance, repeat, theirs)
-            each.append(found)
+            if repeat < other.repeat:
+                found = between(repeat, repeat)
+                # If the other cell has one odd repeat, this one is not to blame for it.
+                if repeat and found.differs and not (with_first := between(repeat, 0)).differs:
+                    found = with_first
+                each.append(found)
+            elif case.seed is None:
+                each.append(between(repeat, 0))
         return each
 
     def _between_repeats(self, cell: Cell) -> list[Divergence]:
