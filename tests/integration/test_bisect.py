@@ -254,8 +254,8 @@ def test_in_a_pytest_case_the_test_that_turned_is_followed(project, index):
 
 def test_a_case_that_differs_from_itself_stops_the_search(project, index, tmp_path):
     publish(index)
-    script = "import random\nchance = random.SystemRandom().random()\n"
-    script += "from repromatrix import probe\nprobe.record('x', 1e9 ** chance)"
+    script = "import random\nchance = [random.SystemRandom().random() for _ in range(50)]\n"
+    script += "from repromatrix import probe\nprobe.record('x', chance)"
     one_stack(project, "{lib: [1, 8]}", script)
     unseeded = project.cli("bisect", "c", "--package", "lib", status=1).stdout
     assert "lib 1.0 differs from itself" in unseeded

@@ -49,10 +49,19 @@ def publish_app(index):
     index.add("plots", "1.0")
 
 
-def test_the_probe_and_the_stack_of_a_hang_work_on_the_oldest_and_newest_python(project):
+def test_all_that_runs_in_a_cell_works_on_the_oldest_and_newest_python(project):
     project.scripts(
         c="from repromatrix import probe; probe.record('x', [[1.5, 2]])",
         stuck="import time\ndef stuck(): time.sleep(99)\nstuck()",
+        noisy="""
+            import datetime, logging, random, time, warnings
+            logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
+            start = datetime.datetime.now()
+            time.sleep(0.01)
+            warnings.warn(f"at {time.perf_counter()}")
+            logging.info("took %f", (datetime.datetime.now() - start).total_seconds())
+            print(time.ctime(), random.random(), random.Random().random())
+        """,
     )
     project.matrix(
         """
@@ -60,9 +69,13 @@ def test_the_probe_and_the_stack_of_a_hang_work_on_the_oldest_and_newest_python(
         cases:
           c: {run: c.py, records: x}
           stuck: {run: stuck.py, timeout: 2s, expect: [{cause: hang, match: "stuck (stuck.py:2)"}]}
+          old_clock: {run: noisy.py}
+          new_clock: {run: noisy.py, reference: {python: 3.14}}
         """
     )
-    old, new, *_ = project.run()
+    old, new, _, _, *noisy = project.run()
+    verdicts = [cell["divergence"]["verdict"] for cell in noisy]
+    assert verdicts == ["reference", "identical", "identical", "reference"]
     assert re.fullmatch(
         r"3\.6\.\d+ 3\.14\.\d+", f"{old['observed']['python']} {new['observed']['python']}"
     )

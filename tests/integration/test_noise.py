@@ -206,6 +206,13 @@ def test_a_cell_may_wobble_a_little_where_its_reference_does_not(project):
     assert [cell["divergence"]["verdict"] for cell in cells[1::2]] == ["within", "diverged"]
 
 
+def test_timings_in_named_outputs_make_no_repeat_flaky(project):
+    project.write("c.py", PRELUDE, "import numpy\nnumpy.save('t.npy', work())\nprint(work(), 0.5)")
+    stack = TWO.replace("[old, new]", "old")
+    project.matrix(stack, "cases: {c: {run: c.py, outputs: [stdout, t.npy]}}")
+    assert outcome(project.run("--repeat", "2")[0]) == "pass"
+
+
 def test_a_writable_mount_is_last_written_with_the_real_clock(project, tmp_path):
     (tmp_path / "out").mkdir()
     code = f"print(work()); print(time.time(), file=open('{tmp_path}/out/when', 'w'))"

@@ -174,7 +174,7 @@ class Comparer:
             return self._next_control(cell.id)
         if other is None:
             is_steady = not any(d.differs for d in self._between_repeats(cell))
-            return {} if is_steady or result.controls else self._next_control(cell.id)
+            return {} if is_steady or self._is_reproduced(cell) else self._next_control(cell.id)
         if not ((result.records or other.records) and self._is_whole(other)):
             return {}
         found = _worst(self._against(cell, other, with_traces=False))

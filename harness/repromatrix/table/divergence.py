@@ -21,7 +21,6 @@ from repromatrix.table.distance import (
     measure,
 )
 from repromatrix.table.printed.compare import TextError, TextRules, compare_exactly
-from repromatrix.table.printed.noise import is_scaled
 from repromatrix.table.printed.numbers import PRINTED
 from repromatrix.table.printed.records import STREAMS, compare_text
 
@@ -229,16 +228,19 @@ def _excuse_noise(error: SeriesError, controls: Controls, tolerance: Tolerance) 
         found = ours and theirs and _step_errors(ours, theirs, tolerance)
         return found.steps if found and len(found.steps) == len(steps) else None
 
-    for speed, run in controls.fast:
-        moved = between(run, controls.first)
-        if moved is None or not np.isfinite(moved["rel_l2"]).all():
-            continue
-        if is_scaled(np.ones(len(steps)), np.maximum(moved["rel_l2"], 1), speed).all():
-            error.ignored[f"timings in {label}"] = len(steps)
-            steps[["rel_l2", "max_abs", "differs", "past"]] = 0, 0, False, False
     runs = itertools.combinations([controls.first, *controls.plain], 2)
     distances = [found for pair in runs if (found := between(*pair)) is not None]
-    if not (distances and controls.excuse_wobble):
+    if not distances:
+        return
+    # A timing differs in every run. A loss that a deadline cut short does so only in the fast one.
+    for speed, run in controls.fast:
+        moved = between(run, controls.first)
+        if moved is None or not distances[0]["differs"].all():
+            continue
+        if speed / 10 < np.median(moved["rel_l2"]) < speed * 10:
+            error.ignored[f"timings in {label}"] = len(steps)
+            steps[["rel_l2", "max_abs", "differs", "past"]] = 0, 0, False, False
+    if not controls.excuse_wobble:
         return
     excused, wobbles = steps["past"].copy(), {}
     for column in ("rel_l2", "max_abs"):

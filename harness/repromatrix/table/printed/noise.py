@@ -81,7 +81,7 @@ class TextNoise:
         return noisy
 
 
-def is_scaled(usual: Numbers, fast: Numbers, speed: int) -> Numbers:
+def _is_scaled(usual: Numbers, fast: Numbers, speed: int) -> Numbers:
     """Whether sizes grew or shrank with the clock's speed, as durations and rates do."""
     least = speed**0.6  # far above any wobble, and far below the speed, for a busy machine
     scaled: Numbers = (fast > least * usual) | (usual > least * fast)
@@ -150,7 +150,7 @@ def _is_timing(text: Text, samples: Sequence[Numbers], fast: Numbers, speed: int
     """
     with np.errstate(all="ignore"):
         # On a busy machine one run may have stalled, so most of them decide.
-        votes = sum(is_scaled(np.abs(usual), np.abs(fast), speed).astype(int) for usual in samples)
+        votes = sum(_is_scaled(np.abs(usual), np.abs(fast), speed).astype(int) for usual in samples)
         found: Numbers = (2 * votes >= len(samples)) & (text.values * fast >= 0)
         found &= np.isfinite(text.values) & np.isfinite(fast)
         is_steady = np.fmin.reduce(samples) == np.fmax.reduce(samples)
