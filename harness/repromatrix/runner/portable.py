@@ -20,7 +20,14 @@ _PYTHON_BUILD = re.compile(
 )
 _WARNING_HEADING = re.compile(r":\d+: \w+: .*")
 _NVIDIA_SMI = re.compile(r"(?m)^.*\n\+-+\+\n\| NVIDIA-SMI .*\n(?:(?:[|+].*| *)\n)*")
-_LONG_NUMBER = re.compile(r"(?<![\w.,:-])\d{3,7}(?![\w.])")
+# In a container, a process id is small. It must then be named, or follow a log's time.
+_MAY_BE_A_PID = re.compile(
+    r"""( (?i:pid|process(?:[ _]id)?)\W{1,3}
+        | :\d\d:\d\d(?:[.,]\d+)?\W{1,4}(?:[A-Z]{4,8}\W{1,4})?
+        | (?<![\w.,:-])(?=\d{3}) )
+        ((?<![\d.,])\d{1,7})(?![\w.])""",
+    re.VERBOSE,
+)
 
 
 class Portable:
@@ -53,7 +60,7 @@ class Portable:
             text = _NVIDIA_SMI.sub("", text)
         if not any(pid in text for pid in pids):
             return text
-        return _LONG_NUMBER.sub(lambda n: f"<pid {n[0]}>" if n[0] in pids else n[0], text)
+        return _MAY_BE_A_PID.sub(lambda n: f"{n[1]}<pid {n[2]}>" if n[2] in pids else n[0], text)
 
     def _mark_short_version(self, found: re.Match[str]) -> str:
         word = found[1].lower().replace("_", "-")
