@@ -44,6 +44,8 @@ def test_a_signal_leaves_nothing_behind_and_loses_nothing(project, backend, numb
     project.command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *project.command]  # as with &
     with project.with_engine().start("run", *options) as run:
         wait_until(lambda: marked(token), 300)
+        if number == signal.SIGKILL:  # the first result is synced while the second cell starts
+            wait_until(lambda: stored(project))
         run.send_signal(number)
         run.communicate()
     wait_until(lambda: not marked(token))
