@@ -46,6 +46,7 @@ STATUSES: tuple[Status, ...] = get_args(Status)
 # How far a control run's clock is set back, in seconds. Every part of the date and time changes.
 CLOCK_SHIFT = 4181 * 86400 + 7 * 3600 + 23 * 60 + 19
 MOST_PLAIN_SPEED = 2  # a clock up to this fast keeps its date, and is like a slower machine's
+STREAMS = ("stdout", "stderr")
 MEASURED: tuple[Status, ...] = ("pass", "fail", "flaky")
 # The fields of a case that judge or describe its results, and do not change them.
 CASE_RULES = frozenset({"tolerance", "ignore", "expect", "names_reference", "title", "source"})

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from repromatrix.backends.base import Launch, Runtime
-from repromatrix.model import Case, Gpu
+from repromatrix.model import STREAMS, Case, Gpu
 from repromatrix.runner.command import pytest_position
 from repromatrix.runner.log import Log
 from repromatrix.runner.portable import Portable, without_warnings
 
-STREAMS = ("stdout", "stderr")
 _NUMBER = re.compile(
     r"(?i)(?<![\w.])(?<!<version )(?<!<pid )(?!0x)\.?\d|[a-z_]0\.\d\d|\b(?:nan|inf)\b"
 )

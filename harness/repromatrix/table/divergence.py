@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from repromatrix.files import digest
-from repromatrix.model import Divergence, Extent
+from repromatrix.model import STREAMS, Divergence, Extent
 from repromatrix.store.records import Controls, Records
 from repromatrix.store.series import Header, Numbers, Series, group_positions
 from repromatrix.table.distance import (
@@ -22,7 +22,7 @@ from repromatrix.table.distance import (
 )
 from repromatrix.table.printed.compare import TextError, TextRules, compare_exactly
 from repromatrix.table.printed.numbers import PRINTED
-from repromatrix.table.printed.records import STREAMS, compare_text
+from repromatrix.table.printed.records import compare_text
 
 Tolerance = float | dict[str, float] | None
 

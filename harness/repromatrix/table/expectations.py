@@ -165,8 +165,8 @@ def _check_numbers(
     verdict = divergence and divergence.verdict
     if rule and rule.up_to and divergence and (excess := beyond(dict(rule.up_to), divergence)):
         return ExpectationCheck(False, f"expected {excess}", rule.note)
-    if divergence and verdict in ("diverged", "incomparable"):
-        return _by(rule, _explains(rule, verdict, divergence.detail))
+    if divergence and divergence.differs:
+        return _by(rule, _explains(rule, divergence.verdict, divergence.detail))
     if verdict == "no-reference" and differs_from:
         if rule and rule.cause == "diverged":
             return _by(rule, True)

@@ -29,7 +29,7 @@ def with_settings(
     found: Divergence, ours: Observed, theirs: Observed, is_tf32: bool | None = None
 ) -> Divergence:
     """`is_tf32` says whether the traces put it down to TF32, and is None without traces."""
-    if found.verdict not in ("diverged", "incomparable"):
+    if not found.differs:
         return found
     mine, others = _in_effect(ours), _in_effect(theirs)
     differing = {n: (others[n], mine[n]) for n in mine if n in others and mine[n] != others[n]}

@@ -66,12 +66,12 @@ class Row:
     @property
     def failure(self) -> str | None:
         """What went wrong, in one word: a cause, an exception's class, `flaky` or `diverged`."""
-        result, verdict = self.result, self.divergence and self.divergence.verdict
+        result = self.result
         if result.status == "fail":
             return cause_or_exception(result)
         if result.status == "flaky":
             return "flaky"
-        differs = verdict in ("diverged", "incomparable") or self.differs_from
+        differs = (self.divergence and self.divergence.differs) or self.differs_from
         return "diverged" if differs else None
 
     @property
@@ -141,7 +141,7 @@ def load_table(
     for cell in plan.cells:
         if cell.id in results:
             result, divergence, differs_from = comparer.compare(cell)
-            differs = divergence and divergence.verdict in ("diverged", "incomparable")
+            differs = divergence and divergence.differs
             other = cell.reference if differs and cell.reference != cell.id else differs_from
             ids = f"{cell.id},{other}" if other else cell.id
             facts = reader.facts(cell, result)

@@ -124,7 +124,7 @@ def with_trace(
     records: Divergence | None, traced: TraceComparison, tolerance: object
 ) -> Divergence:
     """`records` is the verdict on the records, or None if neither cell has any."""
-    differs = records is not None and records.verdict in ("diverged", "incomparable")
+    differs = records is not None and records.differs
     fault = traced.fault
     if isinstance(tolerance, float) and 0 < traced.worst <= tolerance and not differs:
         fault = traced.intolerable

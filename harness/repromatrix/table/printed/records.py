@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, replace
 
 from repromatrix.files import digest
+from repromatrix.model import STREAMS
 from repromatrix.store.records import Records
 from repromatrix.store.series import Header
 from repromatrix.table.printed.compare import WARNING, TextError, TextRules, compare_printed
@@ -13,7 +14,6 @@ from repromatrix.table.printed.noise import TextNoise, measure_noise
 from repromatrix.table.printed.order import Keys, in_order, racing_lines, shuffled_lines
 from repromatrix.table.printed.text import Text, read_text
 
-STREAMS = ("stdout", "stderr")
 _DEPRECATION = re.compile("[Dd]eprecat")
 _FIGURE = re.compile(r"(?<![\w.])\d+\.\d\d+(?!\.?\d)")
 _NAN_RESULT = re.compile(
