@@ -8,7 +8,7 @@ from pathlib import Path
 
 from timing import REPROMATRIX, in_turns, scratch
 
-from repromatrix.files import remove_tree
+from repromatrix.disk.files import remove_tree
 
 VERSIONS, CASES = ["1.26.4", "2.1.3", "2.2.6"], range(8)
 TOX = """

@@ -9,11 +9,11 @@ from collections import Counter
 from pathlib import Path
 
 from repromatrix.environments import conda
-from repromatrix.index.download import download
-from repromatrix.index.releases import list_releases
+from repromatrix.packages.download import download
+from repromatrix.packages.releases import list_releases
+from repromatrix.predict.contents import PlainReader
 from repromatrix.predict.elf import Elf
-from repromatrix.predict.fatbin import PTX, SASS, registered_containers
-from repromatrix.predict.members import PlainReader
+from repromatrix.predict.scan import PTX, SASS, registered_containers
 
 PROJECT, VERSION, LIBRARY = "mxnet-cu110", "1.8.0.post0", "mxnet/libmxnet.so"
 Counts = Counter[tuple[int, int]]

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from repromatrix.hosts.inventory import cpu_model
+from repromatrix.hardware.inventory import cpu_model
 
 BIN = Path(sys.executable).parent
 REPROMATRIX = str(BIN / "repromatrix")

@@ -6,7 +6,7 @@ from pathlib import Path
 from repromatrix.environments.provider import open_matrix
 from repromatrix.environments.request import requests_of
 from repromatrix.predict.wheels import fetch
-from repromatrix.runner.gpu_wheels import gpu_variants, link_to, worth_reading
+from repromatrix.run.gpu_wheels import gpu_variants, link_to, worth_reading
 
 ROOT = Path(__file__).parent.parent
 

@@ -8,9 +8,9 @@ import docker
 import pytest
 from hypothesis import settings
 
-from repromatrix.files import remove_tree
-from repromatrix.hosts.leases import LEASES
-from repromatrix.index.settings import chosen_indexes
+from repromatrix.disk.files import remove_tree
+from repromatrix.hardware.inventory import LEASES
+from repromatrix.packages.index_settings import chosen_indexes
 from support import caches
 from support.gpu_host import GpuHost
 from support.index import Index

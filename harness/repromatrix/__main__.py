@@ -1,3 +1,3 @@
-from repromatrix.commands import main
+from repromatrix.cli import main
 
 main()

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from repromatrix.credentials import without_credentials
+from repromatrix.util.credentials import without_credentials
 
 
 class ReproMatrixError(Exception):

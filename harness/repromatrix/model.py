@@ -1,6 +1,5 @@
 """The frozen records that every layer shares. Stored plans and results are these, as JSON."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Literal, get_args
 
@@ -249,16 +248,9 @@ class Failure(FrozenModel):
     evidence: str
     exception: str | None = None  # the fatal exception's class, without its module
     advice: str | None = None
-    # What release 0.1 may have said instead, since `expect` entries were written to that.
-    formerly: tuple["Failure", ...] = ()
 
-    def reworded(self, change: Callable[[str], str]) -> "Failure":
-        """Apply a change to the evidence, and to the former evidence too."""
-        formerly = tuple(former.reworded(change) for former in self.formerly)
-        return self.model_copy(update={"evidence": change(self.evidence), "formerly": formerly})
-
-    def also_known_as(self, former: "Failure") -> "Failure":
-        return self.model_copy(update={"formerly": (*self.formerly, former)})
+    def with_evidence(self, evidence: str) -> "Failure":
+        return self.model_copy(update={"evidence": evidence})
 
 
 class PytestResult(FrozenModel):
@@ -270,7 +262,6 @@ class PytestResult(FrozenModel):
     evidence: str | None = None
     exception: str | None = None
     advice: str | None = None
-    formerly: tuple[Failure, ...] = ()
     outcome: PytestOutcome | None = None  # the first release stored none
     also: tuple[Failure, ...] = ()  # of its other subtests, its teardown, or other repeats
 
@@ -308,7 +299,6 @@ class Result(FrozenModel):
     evidence: str | None = None
     exception: str | None = None  # the fatal exception's class, without its module
     advice: str | None = None  # the first release stored none
-    formerly: tuple[Failure, ...] = ()
     observed: Observed = Observed()
     seconds: float | None = None
     metrics: dict[str, float | int | str] = {}

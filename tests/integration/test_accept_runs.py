@@ -120,7 +120,7 @@ def test_each_kind_of_assertion_keeps_its_message(project):
 
 @pytest.mark.parametrize(("command", "status"), [("doctor", 0), ("run", 2), ("lock", 2)])
 def test_a_system_without_fcntl_gets_advice(project, command, status):
-    start = "import sys; sys.modules['fcntl'] = None; from repromatrix.commands import main; main()"
+    start = "import sys; sys.modules['fcntl'] = None; from repromatrix.cli import main; main()"
     project.command = [sys.executable, "-c", start]
     project.matrix("stacks: {s: {}}\ncases: {c: {run: [-V]}}")
     done = project.cli(command, status=status)

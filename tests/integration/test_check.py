@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from repromatrix import gpus
+from repromatrix.hardware import gpus
 from repromatrix.predict.rules import Hardware, predict_wheel
 from repromatrix.predict.scan import scan
 from support.binaries import LINUX, elf, library, torch_files, write_wheel

@@ -7,7 +7,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from repromatrix.commands.check import command
+from repromatrix.cli.check import command
 from repromatrix.errors import HarnessError, UsageError
 from support.binaries import LINUX, torch_files
 from support.framework_index import add_frameworks

@@ -6,11 +6,11 @@ import zipfile
 
 import pytest
 
-from repromatrix import gpus
 from repromatrix.errors import UsageError
+from repromatrix.hardware import gpus
 from repromatrix.predict.rules import Hardware
-from repromatrix.together.judge import SetJudge
-from repromatrix.together.request import read_request
+from repromatrix.tools.check.package_set import SetJudge
+from repromatrix.tools.check.resolver import read_request
 from support.binaries import LINUX, elf, extension, torch_exporting, write_wheel
 from support.index import wheel
 

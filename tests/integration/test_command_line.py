@@ -20,7 +20,7 @@ class Marking(LocalBackend):
 REGISTER = """
 from repromatrix.backends import BACKENDS, BackendEntry
 BACKENDS["marking"] = BackendEntry("marking:Marking")
-from repromatrix.commands import main
+from repromatrix.cli import main
 main()
 """
 

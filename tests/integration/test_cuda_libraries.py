@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from repromatrix.backends import Reaper
 from repromatrix.backends.base import Launch
 from repromatrix.backends.docker.backend import DockerBackend
-from repromatrix.backends.reaper import Reaper
 from repromatrix.environments import conda
 from repromatrix.environments.build import EnvironmentSpec, built_prefix
 from repromatrix.environments.provider import open_matrix

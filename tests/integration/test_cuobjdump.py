@@ -6,9 +6,9 @@ import subprocess
 from collections import Counter
 
 from repromatrix.environments import conda
+from repromatrix.predict.contents import PlainReader
 from repromatrix.predict.elf import Elf
-from repromatrix.predict.fatbin import PTX, SASS, registered_containers
-from repromatrix.predict.members import PlainReader
+from repromatrix.predict.scan import PTX, SASS, registered_containers
 
 KERNEL = ".version {isa}\n.target sm_{arch}\n.address_size 64\n.visible .entry k() {{ ret; }}\n"
 

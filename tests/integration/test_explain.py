@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 
 from repromatrix.causes.lines import clean_lines
-from repromatrix.explain.environment import read_environment
-from repromatrix.explain.explanation import explain, read_pasted
+from repromatrix.tools.explain.environment import read_environment
+from repromatrix.tools.explain.explanation import explain, read_pasted
 from support.binaries import LINUX, torch_files
 from support.reports import COLLECT_ENV, DIAGNOSE, NVIDIA_SMI, OUT_OF_MEMORY, TORCH_REPORT
 

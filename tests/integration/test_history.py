@@ -5,9 +5,9 @@ import json
 import pytest
 
 from repromatrix.model import Case, Cell, Observed, Plan, Result, Target, Variant
+from repromatrix.results import history
+from repromatrix.results.table import load_table
 from repromatrix.store.runs import FORMAT, Shard, Store, now
-from repromatrix.table import history
-from repromatrix.table.table import load_table
 from support.stored_runs import StoredRun, fails, suite
 
 PLAN = Plan(

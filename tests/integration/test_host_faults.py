@@ -174,7 +174,7 @@ def test_an_image_that_the_container_toolkit_refuses_is_a_result(
 @pytest.mark.parametrize("how", ["lost", "hung"])
 def test_a_sick_gpu_costs_one_cell_and_takes_no_more(project, gpu_host, how):
     host = gpu_host(T4, T4)
-    project.command = with_settings(hosts__nvml__DEADLINE=3)
+    project.command = with_settings(hardware__nvml__DEADLINE=3)
     project.scripts(allocate=ALLOCATE)
     project.matrix(HERE, GPU_CASES % "n: [1, 2, 3, 4], seconds: 1.5")
     with project.start("run", "--json") as run:
@@ -187,7 +187,7 @@ def test_a_sick_gpu_costs_one_cell_and_takes_no_more(project, gpu_host, how):
 
 def test_nvml_that_hangs_from_the_start(project, gpu_host):
     gpu_host(T4).mark(0, "hung")
-    project.command = with_settings(hosts__nvml__DEADLINE=1)
+    project.command = with_settings(hardware__nvml__DEADLINE=1)
     project.scripts(allocate=ALLOCATE)
     project.matrix(HERE, GPU_CASES % "")
     assert "NVML gave no answer" in project.run(status=3)[0]["evidence"]
@@ -197,7 +197,7 @@ def test_an_occupied_gpu_is_passed_over_and_else_an_error(project, gpu_host):
     host = gpu_host(T4, T4)
     host.occupy(0, 14_000)
     host.occupy(1, 500)  # a desktop
-    project.command = with_settings(hosts__nvml__GRACE=0.5)
+    project.command = with_settings(hardware__nvml__GRACE=0.5)
     project.scripts(allocate=ALLOCATE)
     project.matrix(HERE, GPU_CASES % "n: [1, 2], mib: 4096")
     assert [cell["metrics"]["visible"] for cell in project.run()] == [host.uuids[1]] * 2
@@ -209,7 +209,7 @@ def test_an_occupied_gpu_is_passed_over_and_else_an_error(project, gpu_host):
 
 def test_a_gpu_taken_during_a_cell_is_not_the_cases_oom(project, gpu_host):
     host = gpu_host(T4)
-    project.command = with_settings(hosts__nvml__GRACE=0.5)
+    project.command = with_settings(hardware__nvml__GRACE=0.5)
     taken = host.folder / f"{host.uuids[0]}.{os.getpid()}"
     project.write(
         "allocate.py", f"with open('{taken}', 'w') as f: f.write('{14 << 30}')\n", ALLOCATE
@@ -224,7 +224,7 @@ def test_a_lease_has_a_deadline_and_ends_with_a_killed_harness(project, gpu_host
     project.matrix(HERE, GPU_CASES % "seconds: [0, 600]")
     with project.start("run", "--where", "seconds=600") as holder:
         wait_until(lambda: list(host.folder.glob(f"{host.uuids[0]}.[0-9]*")))
-        project.command = with_settings(hosts__leases__DEADLINE=1)
+        project.command = with_settings(hardware__inventory__DEADLINE=1)
         assert (
             "Other runs have held" in project.run("--where", "seconds=0", status=3)[0]["evidence"]
         )

@@ -5,11 +5,11 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from repromatrix import gpus
+from repromatrix.hardware import gpus
 from repromatrix.model import GpuCode, Observed, VariantWheels, Wheel
 from repromatrix.predict.rules import Hardware
 from repromatrix.report.page.marks import marks_of
-from repromatrix.table.table import load_table
+from repromatrix.results.table import load_table
 from support.pages import PHONE, accessibility_faults, scrolls_sideways, visit
 from support.stored_runs import StoredRun, fails, suite
 

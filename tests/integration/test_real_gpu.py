@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from repromatrix.hosts.inventory import inventory
+from repromatrix.hardware.inventory import inventory
 from support.gpu_host import ALLOCATE
 from support.project import HERE, outcome
 

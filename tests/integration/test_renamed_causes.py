@@ -7,14 +7,16 @@ HEADER = "print('ops.c:1:1: fatal error: ops.h: No such file or directory', flus
 # Each script with its entry, its cause today, and whether the entry matches.
 CASES = {
     "absent": ("import no_such_module", "unknown, match: No module named", "missing-package", True),
+    "any_error": ("import no_such_module", "unknown", "missing-package", True),
+    "abort_is_no_error": ("import os; os.abort()", "unknown", "crash", False),
     "other_absent": ("import no_such_module", "unknown, match: yaml", "missing-package", False),
     "glibc": (GLIBC, "dependency-conflict", "platform-mismatch", True),
     "glibc_was_no_crash": (GLIBC, "crash", "platform-mismatch", False),
     "sigill": ("import os; os.kill(os.getpid(), 4)", "crash", "platform-mismatch", True),
-    "aborts": (HEADER + "import os; os.abort()", "crash, match: SIGABRT", "build-failure", True),
+    "aborts": (HEADER + "import os; os.abort()", "crash", "build-failure", False),
     "moved": (
         HEADER + "raise RuntimeError('Error building extension')",
-        "unknown, match: Error building",
+        "unknown, match: ops.h",
         "build-failure",
         True,
     ),
@@ -45,5 +47,4 @@ def test_entries_match_by_the_old_name_and_by_no_other(project):
 
     (suggested,) = cells["suite"]["notes"]
     assert "still matches as host-oom, but that failure is now called shared-memory" in suggested
-    assert cells["moved"]["notes"][0].endswith("Change its `cause` and `match`.")
     assert cells["other_absent"]["notes"] == []

@@ -11,8 +11,8 @@ from repromatrix.environments.lock import IndexPackage
 from repromatrix.environments.provider import open_matrix
 from repromatrix.environments.pylock import Resolution
 from repromatrix.environments.request import requests_of
+from repromatrix.environments.resolve import restore_yanked
 from repromatrix.environments.uv import ResolverInput, Uv
-from repromatrix.environments.yanked import restore_yanked
 from repromatrix.errors import HarnessError
 from support.index import wheel
 from support.locks import lock, locked_versions, versions

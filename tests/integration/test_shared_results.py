@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from repromatrix.commands.options import open_store
+from repromatrix.cli.options import open_store
 from repromatrix.errors import UsageError
 from repromatrix.store.runs import FORMAT, Shard, Store, now
 from support.matrices import load

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from repromatrix.backends.docker.container import OWNER_LABEL
-from repromatrix.hosts.leases import LEASES
+from repromatrix.hardware.inventory import LEASES
 from support.gpu_host import T4
 from support.project import HERE, wait_until
 

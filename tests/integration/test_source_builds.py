@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from repromatrix.files import cache_dir
+from repromatrix.disk.files import cache_dir
 from support.index import wheel
 from support.project import outcome
 

@@ -2,12 +2,12 @@
 
 import pytest
 
+from repromatrix.compare.trace.blame import compare_traces, with_trace
+from repromatrix.compare.trace.errors import first_nan
 from repromatrix.model import Observed
-from repromatrix.runner.redaction import Redactor
-from repromatrix.runner.traces import keep_trace
+from repromatrix.run.observed import keep_trace
+from repromatrix.run.redaction import Redactor
 from repromatrix.store.traces import read_trace
-from repromatrix.table.layers.compare import compare_traces, with_trace
-from repromatrix.table.layers.not_finite import first_nan
 from support.caches import throwaway_cache
 from support.project import REPOSITORY, Project
 

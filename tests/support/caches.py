@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from repromatrix.disk.files import remove_tree
 from repromatrix.environments import cache
-from repromatrix.files import remove_tree
 
 _ALL_BUT_ENVIRONMENTS = ("made-by-repromatrix", "conda/repodata", "wheels", "locks")
 _KEPT = 4  # environments, since the next test often needs the same ones

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from repromatrix.commands import main, report, run  # noqa: F401
+from repromatrix.cli import main, report, run  # noqa: F401
 from repromatrix.report.page import render  # noqa: F401
 
 

@@ -124,15 +124,15 @@ def wait_until(condition, seconds=60):
 
 
 def with_settings(**settings):
-    """How to start the command line with shorter deadlines, as in `hosts__nvml__DEADLINE=1`."""
+    """How to start the command line with shorter deadlines, as in `hardware__nvml__DEADLINE=1`."""
     lines = ["import importlib"]
     for name, value in settings.items():
         *module, constant = name.split("__")
-        lines.append(
-            f"importlib.import_module('repromatrix.{'.'.join(module)}').{constant} = {value}"
-        )
+        lines.append(f"module = importlib.import_module('repromatrix.{'.'.join(module)}')")
+        lines.append(f"module.{constant}  # a renamed constant must not be set in vain")
+        lines.append(f"module.{constant} = {value}")
     return [
         sys.executable,
         "-c",
-        "\n".join([*lines, "from repromatrix.commands import main; main()"]),
+        "\n".join([*lines, "from repromatrix.cli import main; main()"]),
     ]

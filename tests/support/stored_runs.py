@@ -3,7 +3,7 @@
 import typer
 from typer.testing import CliRunner
 
-from repromatrix.commands import accept, compare, report
+from repromatrix.cli import accept, compare, report
 from repromatrix.errors import ReproMatrixError
 from repromatrix.model import Observed, PytestResult, Result, Simulation
 from repromatrix.store.runs import FORMAT, RunOptions, Shard, Store, now

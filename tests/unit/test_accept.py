@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from repromatrix.model import Observed
-from repromatrix.table.accept.match_text import match_for
+from repromatrix.tools.accept.entries import match_for
 from support.stored_runs import StoredRun, fails, suite
 
 BUG = "ValueError: a known bug"

@@ -7,9 +7,8 @@ import textwrap
 import pytest
 import yaml
 
-from repromatrix.matrix.expect_lists import ListChange, change_lists
-from repromatrix.matrix.source import Source
 from repromatrix.model import Expectation, Term
+from repromatrix.tools.accept.yaml_edit import ListChange, Source, change_lists
 from support.matrices import load
 from support.stored_runs import StoredRun, fails
 

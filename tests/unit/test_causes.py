@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repromatrix.causes import excerpt
 from repromatrix.causes.classify import classify
 from repromatrix.causes.lines import clean_lines
-from repromatrix.causes.pasted import classify_pasted
 from repromatrix.causes.rules import rule_book
+from repromatrix.tools.explain import explanation as excerpt
+from repromatrix.tools.explain.explanation import classify_pasted
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB."
 OWN_MISTAKE = "KeyError: 'label'"

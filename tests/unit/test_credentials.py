@@ -2,11 +2,11 @@
 
 import pytest
 
-from repromatrix.credentials import without_credentials
 from repromatrix.environments.export import Export
 from repromatrix.environments.lock import CondaPackage, IndexPackage, LockedEnvironment
 from repromatrix.environments.request import request_of
 from repromatrix.model import Package, Variant
+from repromatrix.util.credentials import without_credentials
 
 PYTHON = CondaPackage(
     name="python", version="3.11.1", build="h0", subdir="linux-64", file="python.conda", sha256="0"

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from repromatrix import probe
+from repromatrix.compare.records import compare
 from repromatrix.store.records import read_records
-from repromatrix.table.divergence import compare
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from repromatrix.commands.app import build_app
+from repromatrix.cli.app import build_app
 from repromatrix.matrix import schema
 from repromatrix.matrix.load import load_matrix
 from repromatrix.model import CAUSES, STATUSES

@@ -12,11 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from repromatrix.predict.contents import DeflatedReader, PlainReader
 from repromatrix.predict.elf import DamagedError, open_elf
-from repromatrix.predict.fatbin import registered_containers
-from repromatrix.predict.members import DeflatedReader, PlainReader
 from repromatrix.predict.rules import Hardware, predict_wheel
-from repromatrix.predict.scan import scan
+from repromatrix.predict.scan import registered_containers, scan
 from support.binaries import LINUX, container, elf, library, torch_files
 from support.index import wheel
 from support.project import REPOSITORY

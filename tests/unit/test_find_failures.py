@@ -5,8 +5,8 @@ import pytest
 from repromatrix.causes.classify import classify
 from repromatrix.environments.lock import IndexPackage, LockedEnvironment
 from repromatrix.model import Result
-from repromatrix.search.find.failures import diagnose
-from repromatrix.search.trials import Trial
+from repromatrix.tools.bisect.trials import Trial
+from repromatrix.tools.find.failures import diagnose
 
 LIBRARY = '  File "/env/lib/python3.8/site-packages/keras/io.py", line 9, in load\n    go()\n'
 INSTALLED = ("keras", "python", "scikit-learn")

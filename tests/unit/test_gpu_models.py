@@ -2,8 +2,7 @@
 
 import pytest
 
-from repromatrix import drivers, gpus
-from repromatrix.hosts import cuda_driver
+from repromatrix.hardware import cuda_driver, drivers, gpus
 
 
 @pytest.mark.parametrize(

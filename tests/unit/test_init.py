@@ -12,10 +12,10 @@ from repromatrix.environments.sources import SourcePackage
 from repromatrix.errors import UsageError
 from repromatrix.matrix.load import load_matrix
 from repromatrix.model import Variant
-from repromatrix.runner.command import case_command
-from repromatrix.scaffold import poetry
-from repromatrix.scaffold.pythons import supported_pythons
-from repromatrix.scaffold.write import write_matrix
+from repromatrix.run.spec import case_command
+from repromatrix.tools.init import declarations as poetry
+from repromatrix.tools.init.drafts import supported_pythons
+from repromatrix.tools.init.write import write_matrix
 
 TEST = {"tests/test_a.py": "def test_a(): pass"}
 HEAD = """

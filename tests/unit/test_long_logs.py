@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from repromatrix.causes.lines import clean_lines
-from repromatrix.explain.explanation import explain
+from repromatrix.tools.explain.explanation import explain
 
 SITE = "/opt/env/lib/python3.11/site-packages"
 CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"

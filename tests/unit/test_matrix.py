@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repromatrix import gpus
 from repromatrix.errors import UsageError
+from repromatrix.hardware import gpus
 from repromatrix.matrix.where import select
-from repromatrix.units import parse_duration, parse_size
-from repromatrix.versions import satisfies
+from repromatrix.util.units import parse_duration, parse_size
+from repromatrix.util.versions import satisfies
 from support.matrices import FULL, load
 
 

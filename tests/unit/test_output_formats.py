@@ -2,7 +2,7 @@
 
 import pytest
 
-from repromatrix.runner.output_formats import read_output
+from repromatrix.run.outputs import read_output
 
 
 @pytest.mark.parametrize(

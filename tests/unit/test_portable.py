@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from repromatrix.runner.portable import Portable
+from repromatrix.run.outputs import Portable
 
 
 @pytest.mark.parametrize(

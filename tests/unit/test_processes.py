@@ -2,7 +2,7 @@ import os
 import subprocess
 import time
 
-from repromatrix.hosts.processes import OWNER_VARIABLE, ProcessTree
+from repromatrix.backends.processes import OWNER_VARIABLE, ProcessTree
 
 
 def test_a_process_that_is_in_the_middle_of_an_exec_does_not_escape():

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repromatrix.errors import HarnessError
-from repromatrix.runner.redaction import redactor_for
+from repromatrix.run.redaction import redactor_for
 
 SECRET = "tok/én+With=Chars99-AbCdEfGh"
 redact = redactor_for({"TOKEN": SECRET})

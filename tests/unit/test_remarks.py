@@ -5,7 +5,7 @@ from dataclasses import replace
 from repromatrix.model import Divergence
 from repromatrix.report.page.render import render
 from repromatrix.report.remarks import remarks
-from repromatrix.table.table import load_table
+from repromatrix.results.table import load_table
 from support.stored_runs import StoredRun, fails
 
 MATRIX = """

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from repromatrix.causes.lines import clean_lines
-from repromatrix.explain.environment import ReportedBuild, read_environment
+from repromatrix.tools.explain.environment import ReportedBuild, read_environment
 from support.reports import COLLECT_ENV, DIAGNOSE, NVIDIA_SMI
 
 

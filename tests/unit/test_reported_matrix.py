@@ -5,8 +5,8 @@ import yaml
 
 from repromatrix.errors import HarnessError
 from repromatrix.matrix.load import load_matrix
-from repromatrix.scaffold import reported_pins, reported_stacks
-from repromatrix.scaffold.from_report import write_from_report
+from repromatrix.tools.init import reported_pins, reported_stacks
+from repromatrix.tools.init.from_report import write_from_report
 
 HUGGING_FACE = "Transformers: 4.40.0\nAccelerate: 0.29.0\nBitsAndBytes: 0.43.0\nvLLM: 0.4.1\n"
 

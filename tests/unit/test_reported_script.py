@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from repromatrix.scaffold.reported_script import find_script
+from repromatrix.tools.init.reported_script import find_script
 
 CODE = "import torch\n\nprint(torch.ones(2))"
 REPORTS = {

@@ -5,7 +5,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repromatrix.search.algorithms import narrow, outward, smallest_set
+from repromatrix.tools.bisect.algorithms import narrow, outward, smallest_set
 
 
 class History:

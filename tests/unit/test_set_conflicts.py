@@ -7,9 +7,9 @@ import pytest
 
 from repromatrix.predict.contents import WheelContents
 from repromatrix.predict.scan import named
-from repromatrix.together.conflicts import binary_conflicts, declared_conflicts
-from repromatrix.together.members import member_in
-from repromatrix.together.on_gpu import gpu_verdict
+from repromatrix.tools.check.conflicts import binary_conflicts, declared_conflicts
+from repromatrix.tools.check.members import member_in
+from repromatrix.tools.check.package_set import gpu_verdict
 from support.binaries import LINUX, container, elf, extension, library, torch_exporting
 from support.index import wheel
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from repromatrix.compare.settings import with_settings
 from repromatrix.model import Divergence, Observed
-from repromatrix.table.settings import with_settings
 
 DEFAULTS = {"cudnn_tf32": True, "matmul_tf32": False, "cudnn_benchmark": False, "threads": 1}
 CPU = Observed(settings=DEFAULTS)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from repromatrix import drivers, gpus
+from repromatrix.hardware import drivers, gpus
 from repromatrix.model import Case, Target
 from repromatrix.simulator.host import context_for, host_for
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from repromatrix.runner.snapshot import COPY_BYTES, COPY_FILES, FileSnapshot
+from repromatrix.run.snapshot import COPY_BYTES, COPY_FILES, FileSnapshot
 
 
 @pytest.mark.parametrize(

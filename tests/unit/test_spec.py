@@ -8,7 +8,7 @@ import pytest
 from repromatrix.environments.build import EnvironmentSpec
 from repromatrix.environments.lock import IndexPackage, LockedEnvironment
 from repromatrix.environments.request import requests_of
-from repromatrix.runner.spec import SpecFactory
+from repromatrix.run.spec import SpecFactory
 from support.matrices import load
 
 MATRIX = """

@@ -12,9 +12,9 @@ from repromatrix.report import as_json
 from repromatrix.report.markdown import escape
 from repromatrix.report.summaries import summaries
 from repromatrix.report.wording import cell_text
+from repromatrix.results.table import load_table
 from repromatrix.store.runs import FORMAT, Shard, now
 from repromatrix.store.runs import StoredRun as ReadRun
-from repromatrix.table.table import load_table
 from support.matrices import load
 from support.stored_runs import StoredRun, fails, suite
 

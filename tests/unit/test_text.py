@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from repromatrix.store.records import Controls, Records, read_records
-from repromatrix.store.series import append_text
-from repromatrix.table.controls import FAST
-from repromatrix.table.divergence import compare
+from repromatrix.compare.controls import FAST
+from repromatrix.compare.records import compare
+from repromatrix.store.records import Controls, Records, append_text, read_records
 
 
 def records_of(text, name, dtype):

@@ -4,7 +4,7 @@ import pytest
 from packaging.version import Version
 from pypi_simple import DistributionPackage
 
-from repromatrix.index.releases import WheelLink
+from repromatrix.packages.releases import WheelLink
 
 
 @pytest.mark.parametrize(

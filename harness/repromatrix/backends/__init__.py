@@ -1,6 +1,9 @@
 """Where a cell's command runs. `BACKENDS` is the only place that lists the backends."""
 
-from typing import NamedTuple
+import contextlib
+import os
+from pathlib import Path
+from typing import IO, NamedTuple
 
 
 class BackendEntry(NamedTuple):
@@ -20,3 +23,17 @@ BACKENDS = {
 }
 AUTO = "auto"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class Reaper(NamedTuple):
+    """The process of `reaper.py`. It ends all that is marked with `owner`, and `scratch`."""
+
+    owner: str
+    scratch: Path
+    pipe: IO[bytes] | None = None
+
+    def tell(self, word: str) -> None:
+        """Send the name of a backend that may need cleaning up, or `finished`."""
+        if self.pipe:
+            with contextlib.suppress(OSError):
+                os.write(self.pipe.fileno(), f"{word}\n".encode())

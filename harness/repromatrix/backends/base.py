@@ -10,8 +10,8 @@ from typing import IO, Protocol
 
 from repromatrix.environments.build import CUDA_LINKS
 from repromatrix.errors import HarnessError
-from repromatrix.frameworks import frameworks
 from repromatrix.model import FrozenModel, Mount, Variant
+from repromatrix.packages.frameworks import frameworks
 
 Write = Callable[[bytes, bool], None]  # takes output, and whether it is standard output
 

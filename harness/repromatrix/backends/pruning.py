@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from repromatrix.backends.base import Backend
+from repromatrix.disk.files import cache_dir, own_dir, remove_tree
 from repromatrix.environments import cache
 from repromatrix.errors import HarnessError
-from repromatrix.files import cache_dir, own_dir, remove_tree
 
 RESERVE = 15 << 30  # for three builds at once, of which a CUDA one takes up to 6 GB
 SHARE = 0.1  # of a small disk

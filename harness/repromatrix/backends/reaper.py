@@ -8,32 +8,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
-from repromatrix.files import cache_dir, remove_tree
-from repromatrix.verbose import announced
-
-
-@dataclass(frozen=True)
-class Reaper:
-    """Stands for the helper. All that is marked with `owner`, and `scratch`, end with the run."""
-
-    owner: str
-    scratch: Path
-    pipe: IO[bytes] | None = None
-
-    def tell(self, word: str) -> None:
-        """Send the name of a backend that may need cleaning up, or `finished`."""
-        if self.pipe:
-            with contextlib.suppress(OSError):
-                os.write(self.pipe.fileno(), f"{word}\n".encode())
+from repromatrix.backends import Reaper
+from repromatrix.disk.files import cache_dir, remove_tree
+from repromatrix.util.verbose import announced
 
 
 @contextlib.contextmanager
 def reaping() -> Iterator[Reaper]:
-    from repromatrix.hosts.processes import OWNER_VARIABLE
+    from repromatrix.backends.processes import OWNER_VARIABLE
 
     owner = secrets.token_hex(8)
     # Not in the cache, whose path may be too long for the sockets that multiprocessing makes.
@@ -70,7 +54,7 @@ def _main(owner: str, scratch: str) -> None:
     told = sys.stdin.read().split()  # returns when the harness closes the pipe, or dies
     try:
         if "finished" not in told:
-            from repromatrix.hosts.processes import ProcessTree
+            from repromatrix.backends.processes import ProcessTree
 
             ProcessTree(owner).kill()
             _remove_half_built(harness)
@@ -83,8 +67,8 @@ def _main(owner: str, scratch: str) -> None:
 
 
 def _remove_half_built(harness: int) -> None:
+    from repromatrix.backends.processes import is_running
     from repromatrix.environments.cache import remove_half_built
-    from repromatrix.hosts.processes import is_running
 
     # An interrupted harness takes a moment to end, and holds its builds until then.
     give_up = time.monotonic() + 5

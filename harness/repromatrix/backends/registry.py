@@ -4,10 +4,9 @@ import pkgutil
 import threading
 from collections.abc import Callable, Iterator
 
-from repromatrix.backends import AUTO, BACKENDS
+from repromatrix.backends import AUTO, BACKENDS, Reaper
 from repromatrix.backends.base import Backend
-from repromatrix.backends.reaper import Reaper
-from repromatrix.environments import build_backend
+from repromatrix.environments import launcher
 from repromatrix.errors import HarnessError
 from repromatrix.model import Variant
 
@@ -48,7 +47,7 @@ class Backends:
                 if asked != AUTO:
                     self._say(f"backend: {asked}, as asked")
             # So that an engine which stops answering cannot move a build to this host.
-            build_backend.name = self._chosen[asked]
+            launcher.backend_name = self._chosen[asked]
             return self._chosen[asked]
 
     def first_that_works(self) -> str:

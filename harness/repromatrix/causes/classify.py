@@ -2,14 +2,58 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from repromatrix.causes.advice import advise
-from repromatrix.causes.facts import UNKNOWN_SETUP, Setup
+from repromatrix.causes.facts import UNKNOWN_SETUP, Setup, facts_about
 from repromatrix.causes.finder import Basis, Finder, Finding
 from repromatrix.causes.lines import clean_lines
-from repromatrix.causes.rules import first_release_rules, rule_book
+from repromatrix.causes.rules import Advice, general_advice, rule_book
 from repromatrix.model import Cause, Failure
+from repromatrix.util.versions import satisfies
+
+# Choosing among a rule's advice, and filling in the facts of this failure.
+
+
+_MESSAGE_LINES = 30  # of an exception's message, or after an error that is no exception
+
+
+def advise(finding: Finding, lines: Sequence[str], setup: Setup) -> str:
+    """Return the first advice whose conditions hold, and all of whose facts are known."""
+    error, log = _error_text(finding, lines), "\n".join(lines)
+    facts = facts_about(finding, error, log, setup)
+    rule = finding.rule
+    options, about = (rule.advice, rule.about) if rule else (rule_book().unexplained, ())
+    said = (_fill(option, facts, error, log) for option in options)
+    advice = next(filter(None, said), general_advice()[finding.cause])
+    advice = re.sub("^the ", "The ", advice)  # a fact may open it, and only names keep their case
+    installed = ", ".join(f"{name} {facts[name]}" for name in about if name in facts)
+    return f"{advice} Installed: {installed}." if installed else advice
+
+
+def _error_text(finding: Finding, lines: Sequence[str]) -> str:
+    """Return the matched line, the rest of its message, and the stack from its innermost frame."""
+    parts = [finding.line or ""]
+    for exception in finding.fatal:
+        parts += [*exception.lines[:_MESSAGE_LINES], *reversed(exception.stack)]
+    if not finding.fatal and finding.line in lines:
+        parts += lines[lines.index(finding.line) :][:_MESSAGE_LINES]
+    return "\n".join(parts)
+
+
+def _fill(option: Advice, facts: dict[str, str], error: str, log: str) -> str | None:
+    for pattern, text in ((option.error, error), (option.log, log)):
+        found = re.search(pattern or "", text)
+        if found is None:
+            return None
+        facts = facts | {name: value for name, value in found.groupdict().items() if value}
+    for name, wanted in option.given.items():
+        if name not in facts or (wanted != "any" and not satisfies(facts[name], wanted)):
+            return None
+    try:
+        return option.say.format_map(facts)
+    except KeyError:
+        return None
+
 
 TAIL_CHARACTERS = 1 << 20
 MAX_EVIDENCE = 400
@@ -32,19 +76,13 @@ class Classification:
     basis: Basis
     exception: str | None = None
     is_inferred: bool = False  # the cause is only the usual one of an error that has several
-    # Rules that came after release 0.1 may have moved the cause, the evidence, or both.
-    under_first_release: Failure | None = None
-    without_rules: Failure | None = None
 
     def failure(self, fallback_evidence: str = "") -> Failure:
-        evidence = self.evidence or fallback_evidence
-        earlier = dict.fromkeys(filter(None, (self.under_first_release, self.without_rules)))
         return Failure(
             cause=self.cause,
-            evidence=evidence,
+            evidence=self.evidence or fallback_evidence,
             exception=self.exception,
             advice=f"{self.advice} {INFERRED}" if self.is_inferred else self.advice,
-            formerly=tuple(f for f in earlier if (f.cause, f.evidence) != (self.cause, evidence)),
         )
 
 
@@ -52,17 +90,7 @@ def classify(log: str, setup: Setup = UNKNOWN_SETUP) -> Classification:
     """Return the cause of a program's fatal error, or `unknown` if no rule knows it."""
     lines = clean_lines(log[-TAIL_CHARACTERS:])
     finding = Finder(rule_book().rules).find(lines)
-    found = describe(finding, lines, setup, MAX_EVIDENCE)
-    if finding.rule is None:
-        return found
-    released = first_release_rules()
-    former = finding if finding.rule in released else Finder(released).find(lines)
-    plain = Finder(()).find(lines)
-    return replace(found, under_first_release=_failure(former), without_rules=_failure(plain))
-
-
-def _failure(finding: Finding) -> Failure:
-    return Failure(cause=finding.cause, evidence=_evidence(finding, MAX_EVIDENCE) or "")
+    return describe(finding, lines, setup, MAX_EVIDENCE)
 
 
 def exit_handler_failure(log: str, setup: Setup) -> Classification | None:

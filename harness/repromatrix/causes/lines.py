@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from repromatrix.util.text import printable
+
 MAX_LINE = 3000
 MAX_WRAPS = 8
 
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b[()]?.")
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]")
 # Colour codes whose escape character was mangled by a browser, a pager or syslog.
 _SPELLED_COLOURS = re.compile(r"(?:\^\[|\ufffd|\u241b|#033|\\x1b|\\033|\\u001b)\[[\d;]*[mK]")
 # A progress bar redraws with a bare carriage return, which syslog spells in octal.
@@ -34,11 +34,6 @@ _BEFORE_TRACEBACK = re.compile(r"(.{1,200}?) ?Traceback \(most recent call last\
 _NO_DECORATION = re.compile(r"WARN|DEBUG|Error: *$|^\s*$")
 _ERROR_START = re.compile(r"Error|Exception|[Ff]ailed")
 _REST_OF_A_SENTENCE = re.compile(r"\s*[a-z]")
-
-
-def printable(text: str) -> str:
-    """Remove escape codes and control characters, so that the text is safe to print."""
-    return _CONTROLS.sub("", _ESCAPES.sub("", text))
 
 
 def clean_lines(text: str) -> list[str]:

@@ -6,13 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict
 
-from repromatrix.files import load_data
-from repromatrix.model import Cause, FrozenModel
-
-# The causes that no rule of release 0.1 gave.
-_ADDED_CAUSES = {
-    *("build-failure", "communication", "shared-memory", "platform-mismatch", "missing-package")
-}
+from repromatrix.disk.files import load_data
+from repromatrix.model import Cause, Failure, FrozenModel
 
 
 def _any_of(patterns: list[str]) -> re.Pattern[str]:
@@ -51,7 +46,6 @@ class Rule(FrozenModel):
     symptom_of: tuple[Cause, ...] = ()
     report: str | None = None
     about: tuple[str, ...] = ()
-    was: Cause | None = None
 
     @property
     def infers(self) -> bool:
@@ -80,6 +74,7 @@ class CauseDescription(FrozenModel):
 
     title: str
     advice: str
+    kind_of: tuple[Cause, ...] = ()  # the more general causes
 
 
 @cache
@@ -93,6 +88,17 @@ def general_advice() -> dict[str, str]:
     return {cause: described.advice for cause, described in cause_descriptions().items()}
 
 
+def is_kind_of(failure: Failure, cause: str) -> bool:
+    """Whether the failure has this cause, or a more exact one that falls under it."""
+    if failure.cause == cause:
+        return True
+    if cause == "unknown":
+        return failure.exception is not None
+    if cause == "crash" and failure.exception:  # Python raised it, so nothing crashed
+        return False
+    return cause in cause_descriptions()[failure.cause].kind_of
+
+
 @cache
 def rule_book() -> RuleBook:
     data = load_data("causes.yaml")
@@ -104,12 +110,3 @@ def rule_book() -> RuleBook:
             advice = [*_as_options(row.get("advice", [])), *file.get("advice", [])]
             rules.append(shared | row | {"advice": advice})
     return RuleBook.model_validate(data | data["lines"] | {"rules": rules})
-
-
-@cache
-def first_release_rules() -> tuple[Rule, ...]:
-    """Return the rules under the causes that release 0.1 gave, which `expect` entries may name."""
-    renamed = (
-        rule.model_copy(update={"cause": rule.was or rule.cause}) for rule in rule_book().rules
-    )
-    return tuple(r for r in renamed if r.cause not in _ADDED_CAUSES and not r.infers)

@@ -11,7 +11,6 @@
 #     vague       gives the usual cause of an error that has several, if nothing else names one
 #   report      a pattern that must be somewhere in the text; such a rule counts only in `explain`
 #   symptom_of  gives way to one of these causes in the lines round it
-#   was         the cause that release 0.1 gave, if another; `expect` entries may still name it
 #   about       packages whose installed versions are added to the advice
 #   advice      a text, or a list of which the first that applies is given. After it come the file's
 #               own `advice`, and then the cause's below. An item is a text, or has:
@@ -46,6 +45,7 @@ rule_files: [
   missing-package, build-failure, communication, hang, crash, unknown,
 ]
 
+# An `expect` entry that names a cause in `kind_of` also accepts the more exact one.
 causes:
   gpu-oom:
     title: Out of GPU memory
@@ -58,6 +58,7 @@ causes:
     advice: This build has no code for this GPU. Install one that has; `check` lists them.
   driver-mismatch:
     title: Driver mismatch
+    kind_of: [no-gpu]
     advice: Upgrade the NVIDIA driver, or use a build for an older CUDA.
   no-gpu:
     title: No GPU used
@@ -92,12 +93,15 @@ causes:
     advice: Read the compiler's first error in the log, or install a prebuilt wheel.
   communication:
     title: Communication failed
+    kind_of: [hang]
     advice: Run with NCCL_DEBUG=INFO, and look for the rank that failed first.
   shared-memory:
     title: Out of shared memory
+    kind_of: [host-oom, crash]
     advice: Give the container more shared memory, with --shm-size=8g or --ipc=host.
   platform-mismatch:
     title: Built for another system
+    kind_of: [dependency-conflict, crash]
     advice: Use a build for this system and CPU, or a newer operating system or container.
   missing-package:
     title: Missing package

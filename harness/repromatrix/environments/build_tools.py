@@ -7,13 +7,13 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from repromatrix import offline
+from repromatrix.disk.files import digest, own_dir, write_durably
 from repromatrix.environments.build import EnvironmentSpec, built_prefix
 from repromatrix.environments.lock import CondaPackage
 from repromatrix.environments.request import request_of
 from repromatrix.errors import HarnessError
-from repromatrix.files import digest, own_dir, write_durably
 from repromatrix.model import Variant
+from repromatrix.packages import offline
 
 COMPILERS = ("gxx 13.*",)
 _FROM_CONDA = {

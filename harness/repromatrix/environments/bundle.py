@@ -16,13 +16,13 @@ from typing import Annotated
 
 from pydantic import StringConstraints, ValidationError
 
-from repromatrix import offline
+from repromatrix.disk.filelock import wait_for_lock
+from repromatrix.disk.files import own_dir, stream_digest
 from repromatrix.environments.cache import FROM_BUNDLES
 from repromatrix.environments.lock import CondaPackage, LockContents
 from repromatrix.errors import UsageError
-from repromatrix.files import own_dir, stream_digest
-from repromatrix.locks import wait_for_lock
 from repromatrix.model import FrozenModel, Wheel
+from repromatrix.packages import offline
 from repromatrix.store.runs import parse_stored
 
 CONTENTS = "bundle.json"

@@ -10,8 +10,9 @@ from typing import IO
 
 from packaging.utils import canonicalize_name
 
+from repromatrix.disk.files import BUNDLE_MARK, cache_dir, stream_digest, writing_durably
 from repromatrix.environments import conda
-from repromatrix.environments.build import EnvironmentSpec
+from repromatrix.environments.build import EnvironmentSpec, wheels_by_index
 from repromatrix.environments.bundle import (
     CONTENTS,
     BuiltWheel,
@@ -19,12 +20,10 @@ from repromatrix.environments.bundle import (
     BundledEnvironment,
 )
 from repromatrix.environments.contents import declared_by_sources
-from repromatrix.environments.install import wheels_by_index
 from repromatrix.environments.lock import IndexPackage
 from repromatrix.environments.uv import Uv
 from repromatrix.errors import HarnessError
-from repromatrix.files import BUNDLE_MARK, cache_dir, stream_digest, writing_durably
-from repromatrix.index.download import download
+from repromatrix.packages.download import download
 from repromatrix.store.runs import FORMAT
 
 

@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from repromatrix.disk.filelock import has_lock_file, lock_path, try_lock, wait_for_lock
+from repromatrix.disk.files import cache_dir, own_dir, remove_tree
 from repromatrix.errors import HarnessError
-from repromatrix.files import cache_dir, own_dir, remove_tree
-from repromatrix.locks import has_lock_file, lock_path, try_lock, wait_for_lock
 
 COMPLETE = ".complete"  # its modification time is that of the last use
 DOWNLOADS = "downloads"  # used by every build, since uv and rattler link files out of their caches

@@ -13,16 +13,16 @@ import rattler
 from rattler import exceptions
 from rattler.package_streaming import download_to_path
 
-from repromatrix import offline
-from repromatrix.credentials import without_credentials
+from repromatrix.disk.files import cache_dir, own_dir
 from repromatrix.environments.cache import FROM_CONDA
 from repromatrix.environments.lock import CondaPackage
 from repromatrix.environments.request import CUDA_PACKAGES
 from repromatrix.errors import HarnessError, UnavailableError
-from repromatrix.files import cache_dir, own_dir
-from repromatrix.units import list_some
-from repromatrix.verbose import announced
-from repromatrix.versions import is_specifier, parse_version, split_python
+from repromatrix.packages import offline
+from repromatrix.util.credentials import without_credentials
+from repromatrix.util.text import list_some
+from repromatrix.util.verbose import announced
+from repromatrix.util.versions import is_specifier, parse_version, split_python
 
 T = TypeVar("T")
 DEADLINE = 3600

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from repromatrix.credentials import without_credentials
 from repromatrix.environments.lock import LockedEnvironment
-from repromatrix.units import count
+from repromatrix.util.credentials import without_credentials
+from repromatrix.util.text import count
 
 _METADATA = re.compile(
     r"lib/python[^/]+/site-packages/([^/-]+)-([^/-]+)(-py[^/]+)?\.(dist|egg)-info"

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import yaml
 
-from repromatrix.credentials import CUT, without_credentials
 from repromatrix.environments import conda
 from repromatrix.environments.lock import LockedEnvironment
 from repromatrix.environments.request import PRE, EnvironmentRequest
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.errors import UsageError
-from repromatrix.frameworks import plain_name
-from repromatrix.units import list_some
+from repromatrix.packages.frameworks import plain_name
+from repromatrix.util.credentials import CUT, without_credentials
+from repromatrix.util.text import list_some
 
 _PREFIX = "/opt/env"
 _TARGETS = {"x86_64": "x86_64-linux", "aarch64": "sbsa-linux", "ppc64le": "ppc64le-linux"}

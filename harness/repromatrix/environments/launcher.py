@@ -14,10 +14,15 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from repromatrix import offline
-from repromatrix.environments import build_backend
+from repromatrix.disk.files import cache_dir, digest, own_dir, write_durably
 from repromatrix.environments.request import EnvironmentRequest
-from repromatrix.files import cache_dir, digest, own_dir, write_durably
+from repromatrix.packages import offline
+
+# `--backend`, for the builds of source packages, which any resolution or install may start.
+
+
+backend_name = "auto"
+
 
 _SCRIPT = """\
 #!/bin/sh
@@ -59,7 +64,7 @@ def launcher_variables(python: Path, request: EnvironmentRequest, error: Path) -
         if source.is_project(request.folder):
             projects[source.key] = str(source.path(request.folder))
     settings = {
-        "backend": build_backend.name,
+        "backend": backend_name,
         "python": str(python),
         "projects": projects,
         "offline": offline.enabled,

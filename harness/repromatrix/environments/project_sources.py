@@ -13,11 +13,11 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from repromatrix.credentials import identity_of, without_credentials
+from repromatrix.disk.files import read_toml, table, tables
 from repromatrix.errors import UsageError
-from repromatrix.index.build_index import BuildIndex
-from repromatrix.index.settings import chosen_indexes
-from repromatrix.toml import read_toml, table, tables
+from repromatrix.packages.framework_index import BuildIndex
+from repromatrix.packages.index_settings import chosen_indexes
+from repromatrix.util.credentials import identity_of, without_credentials
 
 # Cells run on Linux, whichever system reads the project.
 CELL_PLATFORM = {

@@ -2,20 +2,19 @@
 
 from pathlib import Path
 
-from repromatrix import offline
-from repromatrix.environments.agreement import disagreement
+from repromatrix.disk.files import digest, own_dir, read_text, write_durably
 from repromatrix.environments.build import EnvironmentSpec
 from repromatrix.environments.bundle import BundleContents, current_bundle
 from repromatrix.environments.cache import last_used
-from repromatrix.environments.lock import LockedEnvironment, LockFile
+from repromatrix.environments.lock import LockedEnvironment, LockFile, disagreement
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.errors import HarnessError, UnavailableError
-from repromatrix.files import digest, own_dir, read_text, write_durably
-from repromatrix.hosts.inventory import inventory
+from repromatrix.hardware.inventory import inventory
 from repromatrix.matrix.load import Matrix, load_matrix
-from repromatrix.progress import Progress
+from repromatrix.packages import offline
 from repromatrix.store.runs import FORMAT
-from repromatrix.versions import major_minor
+from repromatrix.util.progress import Progress
+from repromatrix.util.versions import major_minor
 
 
 def open_matrix(
@@ -126,6 +125,6 @@ def list_versions(name: str, section: str) -> list[str]:
         from repromatrix.environments import conda
 
         return conda.list_versions(name)
-    from repromatrix.index.releases import list_releases
+    from repromatrix.packages.releases import list_releases
 
     return [str(release.version) for release in list_releases(name) if not release.yanked]

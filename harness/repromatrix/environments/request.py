@@ -10,14 +10,14 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from repromatrix.credentials import identity_of
+from repromatrix.disk.files import digest, is_yaml
 from repromatrix.environments.requirements import HashedLine, RequirementsFile
 from repromatrix.environments.sources import SourcePackage
-from repromatrix.files import digest, is_yaml
-from repromatrix.frameworks import plain_name
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.model import FrozenModel, Package, Plan, Variant
-from repromatrix.versions import major_minor, to_specifier
+from repromatrix.packages.frameworks import plain_name
+from repromatrix.util.credentials import identity_of
+from repromatrix.util.versions import major_minor, name_of, to_specifier
 
 PRE = "--pre"
 CUDA_PACKAGES = ("cuda-version", "cudatoolkit")  # on conda-forge, these fix the CUDA of the rest
@@ -120,10 +120,6 @@ class EnvironmentRequest(FrozenModel):
         ]
 
 
-def name_of(requirement: str) -> str:
-    return canonicalize_name(Requirement(requirement).name)
-
-
 def requests_of(plan: Plan, folder: Path, variants: set[str]) -> dict[str, EnvironmentRequest]:
     """The request of each of those variants that is built."""
     with_pytest = variants_with_pytest(plan)
@@ -200,7 +196,7 @@ def _read_files(variant: Variant, folder: Path, own: Collection[str]) -> Require
     listed = RequirementsFile(folder)
     path = folder / os.path.expanduser(variant.requirements or "")
     if variant.requirements and is_yaml(path):
-        from repromatrix.environments.conda_file import read_conda_file
+        from repromatrix.environments.requirements import read_conda_file
 
         read_conda_file(listed, path)
     elif variant.requirements:
@@ -213,7 +209,7 @@ def _read_files(variant: Variant, folder: Path, own: Collection[str]) -> Require
     listed.sources = [s for s in listed.sources if canonicalize_name(s.name or "") not in own]
     listed.sources += ours
     if variant.groups:
-        from repromatrix.environments.groups import add_groups
+        from repromatrix.environments.requirements import add_groups
 
         add_groups(listed, variant.groups)
     return listed

@@ -3,21 +3,26 @@
 import hashlib
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from urllib.parse import unquote
 
+import yaml
+from packaging.dependency_groups import resolve_dependency_groups
+from packaging.errors import ExceptionGroup
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from pydantic import Field
 
+from repromatrix.disk.files import read_text, read_toml
+from repromatrix.environments.project_sources import located, pinned_indexes, require_searched_first
 from repromatrix.environments.sources import SourcePackage
-from repromatrix.errors import UsageError
-from repromatrix.files import read_text
+from repromatrix.errors import UsageError, suggest
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.model import FrozenModel
+from repromatrix.packages.frameworks import frameworks
 
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "--no-index", "--pre")
 _BUILD_OPTIONS = ("--no-binary", "--only-binary", "--prefer-binary", "--trusted-host")
@@ -172,3 +177,112 @@ class RequirementsFile:
 
     def _from_folder(self, path: Path, location: str) -> str:
         return os.path.relpath(path.parent / location, self.folder)
+
+
+# Reading a project's dependency groups (PEP 735).
+
+
+def add_groups(listed: RequirementsFile, groups: Sequence[str]) -> None:
+    """Add the groups of the local projects in `listed`, or else those of the matrix folder."""
+    local = [s for s in listed.sources if s.is_project(listed.folder)]
+    owners = {source.path(listed.folder) / "pyproject.toml": source for source in local}
+    paths = [path for path in owners or [listed.folder / "pyproject.toml"] if path.is_file()]
+    if not paths:
+        raise UsageError(
+            "'groups' needs a pyproject.toml, in a local project of the stack or beside the matrix."
+        )
+    projects = {path: read_toml(Path(os.path.relpath(path))) for path in paths}
+    known = {
+        path: {canonicalize_name(name) for name in project.get("dependency-groups", ())}
+        for path, project in projects.items()
+    }
+    for group in groups:
+        having = [path for path in paths if canonicalize_name(group) in known[path]]
+        if not having:
+            advice = suggest(group, sorted(known[paths[0]]))
+            raise UsageError(f"{os.path.relpath(paths[0])}: has no group '{group}'. {advice}")
+        for path in having:
+            for line in group_lines(path, projects[path], group):
+                requirement = Requirement(line)
+                if _extends_project(listed, requirement, path, projects[path]):
+                    continue
+                for url in pinned_indexes(requirement.name, projects[path], path):
+                    require_searched_first(url, path, listed.options)
+                line = str(located(requirement, projects[path], path))
+                listed.add(path, line, f": group '{group}'")
+
+
+def group_lines(path: Path, project: dict[str, Any], group: str) -> tuple[str, ...]:
+    try:
+        return resolve_dependency_groups(project.get("dependency-groups", {}), group)
+    except ExceptionGroup as errors:
+        reason = str(errors.exceptions[0]).partition("\n")[0]
+        raise UsageError(f"{os.path.relpath(path)}: group '{group}': {reason}") from None
+
+
+def _extends_project(
+    listed: RequirementsFile, requirement: Requirement, path: Path, project: dict[str, Any]
+) -> bool:
+    """A group may name its own project's extras, which must not be looked up on the index."""
+    name = canonicalize_name(requirement.name)
+    if name != canonicalize_name(project.get("project", {}).get("name", "")):
+        return False
+    own = [s for s in listed.sources if not s.is_git and s.path(listed.folder) == path.parent]
+    source = own[0] if own else SourcePackage(location=".", name=name)
+    extras = tuple(sorted({*source.extras, *requirement.extras}))
+    listed.sources = [other for other in listed.sources if other != source]
+    listed.sources.append(source.model_copy(update={"extras": extras}))
+    return True
+
+
+# Reading a conda `environment.yml`, whose packages are then taken from conda-forge.
+
+
+_SPEC = re.compile(r"(?:\S+::)?(?P<name>[\w.-]+)\s*(?P<rest>.*)")
+_EXACT_BUILD = re.compile(r"(==?[^=,|<>\s]+)=\S+")
+_FORGE = re.compile(r"(.*/)?(conda-forge|nodefaults)/?")
+
+
+def read_conda_file(listed: RequirementsFile, path: Path) -> None:
+    try:
+        root = yaml.compose(read_text(path), yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise UsageError(f"{os.path.relpath(path)}: is not valid YAML: {reason}") from None
+    pairs = root.value if isinstance(root, yaml.MappingNode) else ()
+    sections = {str(key.value): node for key, node in pairs}
+    if not isinstance(sections.get("dependencies"), yaml.SequenceNode):
+        raise UsageError(f"{os.path.relpath(path)}: a conda file needs a list of 'dependencies'.")
+    if (variables := sections.get("variables")) and variables.value:
+        raise _mistake(path, variables, "'variables' are not read. Move them to the stack's 'env'.")
+    channels = [node.value for node in _scalars(path, sections.get("channels"))]
+    is_forge = bool(channels) and all(map(_FORGE.fullmatch, channels))
+    for node in sections["dependencies"].value:
+        if isinstance(node, yaml.MappingNode) and [k.value for k, _ in node.value] == ["pip"]:
+            for line in _scalars(path, node.value[0][1]):
+                listed.add(path, line.value, f":{line.start_mark.line + 1}")
+        elif isinstance(node, yaml.ScalarNode) and (found := _SPEC.fullmatch(node.value)):
+            name, rest = _on_conda_forge(found["name"].lower()), found["rest"]
+            # A build's name, as `conda env export` writes it, means nothing on another channel.
+            if not is_forge and (exact := _EXACT_BUILD.fullmatch(rest)):
+                rest = exact[1]
+            listed.conda[name] = f"{name} {rest}".strip()
+        else:
+            raise _mistake(path, node, "this is neither a package, as in numpy=1.26, nor 'pip:'.")
+
+
+def _on_conda_forge(name: str) -> str:
+    return next((f.conda_renames[name] for f in frameworks() if name in f.conda_renames), name)
+
+
+def _scalars(path: Path, node: yaml.Node | None) -> Iterator[yaml.ScalarNode]:
+    if node is None or not node.value:
+        return
+    for item in node.value if isinstance(node, yaml.SequenceNode) else [None]:
+        if not isinstance(item, yaml.ScalarNode):
+            raise _mistake(path, item or node, "needs a list with one name on each line.")
+        yield item
+
+
+def _mistake(path: Path, node: yaml.Node, message: str) -> UsageError:
+    return UsageError(f"{os.path.relpath(path)}:{node.start_mark.line + 1}: {message}")

@@ -1,31 +1,182 @@
 """Resolving an environment request into a lock."""
 
+import contextlib
+import datetime
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from repromatrix import offline
-from repromatrix.credentials import identity_of
+from packaging.requirements import Requirement
+from packaging.version import Version
+
 from repromatrix.environments import conda
 from repromatrix.environments.build import EnvironmentSpec, built_prefix
 from repromatrix.environments.build_tools import COMPILERS
 from repromatrix.environments.contents import conda_distributions
-from repromatrix.environments.cuda_builds import resolve_for_cuda
-from repromatrix.environments.cuda_runtime import with_libraries
-from repromatrix.environments.hashes import check_sources_first, with_allowed_files
+from repromatrix.environments.cuda_builds import resolve_for_cuda, with_libraries
 from repromatrix.environments.lock import CondaPackage, IndexPackage, LockedEnvironment
-from repromatrix.environments.lower_bounds import Projects, resolve_lowest
-from repromatrix.environments.pylock import Resolution
-from repromatrix.environments.request import CUDA_PACKAGES, EnvironmentRequest, name_of
+from repromatrix.environments.pylock import OfferedFile, Resolution, most_portable
+from repromatrix.environments.request import CUDA_PACKAGES, EnvironmentRequest
+from repromatrix.environments.requirements import HashedLine, hashes_of
 from repromatrix.environments.uv import ResolverInput, Uv
-from repromatrix.errors import UnavailableError
-from repromatrix.frameworks import framework_of, frameworks, plain_name
-from repromatrix.index.build_index import BuildIndex
-from repromatrix.units import list_some
-from repromatrix.versions import satisfies
+from repromatrix.errors import HarnessError, UnavailableError
+from repromatrix.packages import offline
+from repromatrix.packages.download import download
+from repromatrix.packages.framework_index import BuildIndex
+from repromatrix.packages.frameworks import framework_of, frameworks, plain_name
+from repromatrix.packages.releases import Release, dated_releases
+from repromatrix.util.credentials import identity_of
+from repromatrix.util.text import list_some
+from repromatrix.util.versions import name_of, satisfies
+
+# `resolution: lowest` and `lowest-direct`: holding packages at the oldest versions allowed.
+
+
+Projects = Mapping[Path, Sequence[str]]  # the folders of local projects, with their extras
+# An old pytest does not start on a new Python, which says nothing about the code under test.
+_TEST_RUNNER = re.compile(r"pytest(-.*)?")
+_USABLE_PYTEST = ">=7"
+
+
+def resolve_lowest(uv: Uv, problem: ResolverInput, projects: Projects) -> Resolution:
+    """Hold the packages that have a lower bound at it, and give the others their newest version.
+
+    uv alone would take a release from 2012 for a name with no bound, and try to compile releases
+    that are older than the Python.
+    """
+    unseeded, highest = replace(uv, preferred={}), replace(problem, resolution="highest")
+    newest = unseeded.resolve(highest)
+    direct = _direct(unseeded, problem, projects)
+    unbounded = [name for name, has_bound in direct.items() if not has_bound]
+    free = {
+        *filter(_TEST_RUNNER.fullmatch, direct),
+        *(unbounded if problem.resolution != "lowest" else ()),
+    }
+    free &= newest.packages.keys()
+    compiled = [
+        name
+        for name, package in newest.packages.items()
+        if package.is_compiled
+        or (not package.has_wheel and _has_older_wheel(unseeded, highest, name))
+    ]
+    problem = replace(problem, only_wheels=compiled)
+    lowest = unseeded.resolve(replace(problem, excludes=[*problem.excludes, *sorted(free)]))
+    held = [name for name in lowest.packages if problem.resolution == "lowest" or name in direct]
+    oldest = lowest.pins()
+    pins = [oldest[name] for name in held]
+    if "pytest" in free and satisfies(newest.packages["pytest"].version, _USABLE_PYTEST):
+        pins.append(f"pytest{_USABLE_PYTEST}")
+    try:
+        resolution = uv.resolve(highest.constrained(*pins))
+    except UnavailableError:  # the free packages need more than some bound, which must then rise
+        resolution = unseeded.resolve(problem.constrained(*(newest.pins()[name] for name in free)))
+
+    chosen = resolution.pins()
+    raised = [
+        oldest[name].replace("==", " ")
+        for name in held
+        if chosen.get(name) not in (None, oldest[name])
+    ]
+    untested = sorted(name for name in free if not _TEST_RUNNER.fullmatch(name))
+    notes = {
+        "Not taken at an old version, for want of a lower bound": untested,
+        "Other packages keep these above their lower bounds": raised,
+    }
+    resolution.notes = tuple(
+        f"{text}: {', '.join(names)}." for text, names in notes.items() if names
+    )
+    return resolution
+
+
+def _has_older_wheel(uv: Uv, problem: ResolverInput, name: str) -> bool:
+    """The newest release may have dropped a kind of Python, as many did with 3.13t."""
+    try:
+        return name in uv.resolve(replace(problem, only_wheels=[name])).packages
+    except UnavailableError:
+        return False
+
+
+def _direct(uv: Uv, problem: ResolverInput, projects: Projects) -> dict[str, bool]:
+    """Map each direct requirement to whether something gives it a lower bound."""
+    asked = [_read(line) for line in problem.requirements if "://" not in line]
+    sources = [line for line in problem.overrides if "://" in line]  # the copy lacks its neighbours
+    for folder, extras in projects.items():
+        ranges = uv.requirements_of(folder, extras, sources)
+        asked += [(name, versions.startswith((">", "=="))) for name, versions in ranges]
+    bounded = {name for name, has_bound in (*asked, *map(_read, problem.constraints)) if has_bound}
+    return {name: name in bounded for name, _ in asked}
+
+
+def _read(line: str) -> tuple[str, bool]:
+    operators = {clause.operator for clause in Requirement(line).specifier}
+    return name_of(line), bool(operators - {"<", "<=", "!="})
+
+
+# Holding a lock to the files that the `--hash` options of a requirements file allow.
+
+
+def check_sources_first(uv: Uv, lines: Sequence[HashedLine]) -> None:
+    """Refuse a source package with a wrong hash before a resolution runs its setup.py."""
+    if not lines:
+        return
+    try:
+        found = uv.each([line.requirement for line in lines])
+    except UnavailableError:
+        return  # the resolution says why, or finds it on a framework's own index
+    for package in found.packages.values():
+        if not package.has_wheel:
+            _allowed_files(uv, package, found.offered[package.name], lines)
+
+
+def with_allowed_files(
+    uv: Uv, package: IndexPackage, lines: Sequence[HashedLine], index: BuildIndex | None
+) -> IndexPackage:
+    """Return the release with only files that have a listed hash. Installing checks the lock's."""
+    lines = [line for line in lines if line.name == package.name]
+    allowed = {}
+    for name, sha256 in package.files.items():
+        if all(f"sha256:{sha256}" in line.hashes for line in lines):
+            allowed[name] = sha256
+    if lines and not allowed:
+        # As pip does, take another of the release's files if that one is listed.
+        if index and index.serves(package.name, package.version):
+            uv = uv.only(index)
+        offered = uv.each([f"{package.name}==={package.version}"]).offered[package.name]
+        allowed = _allowed_files(uv, package, offered, lines)
+    return package.model_copy(update={"files": allowed})
+
+
+def _allowed_files(
+    uv: Uv, package: IndexPackage, offered: Sequence[OfferedFile], lines: Sequence[HashedLine]
+) -> dict[str, str]:
+    """Return the SHA-256 of each file to lock, by its name."""
+    lines = [line for line in lines if line.name == package.name]
+    algorithms = {"sha256"}.union(*(line.algorithms for line in lines))
+    hashes = {file.name: _hashes(uv, file, algorithms) for file in offered}
+    names = list(hashes)
+    for line in lines:
+        listed = [name for name in names if line.allows(hashes[name])]
+        if not listed:
+            raise HarnessError(
+                f"{line.place}: no --hash there fits {package.name} {package.version}, whose "
+                f"{names[0]} has sha256:{hashes[names[0]]['sha256']}. It may have been tampered "
+                "with. If you trust it, add that hash to the line."
+            )
+        names = listed
+    wheels = [name for name in names if name.endswith(".whl")]
+    return {name: hashes[name]["sha256"] for name in most_portable(wheels or names)}
+
+
+def _hashes(uv: Uv, file: OfferedFile, algorithms: set[str]) -> dict[str, str]:
+    if algorithms <= file.hashes.keys():
+        return file.hashes
+    with download(file.location, file.hashes.get("sha256"), uv.addresses()) as contents:
+        return hashes_of(contents, algorithms)
+
 
 # Wheels expect these of the system (libgomp, libstdc++, libquadmath), and slim images lack them.
 _RUNTIME_LIBRARIES = ("libgcc-ng", "libstdcxx-ng", "libgomp")
@@ -162,8 +313,6 @@ def _resolve_packages(
         if problem.resolution != "highest":
             return resolve_lowest(uv, problem, projects)
         if problem.as_of and not (offline.enabled or "--no-index" in uv.options):
-            from repromatrix.environments.yanked import restore_yanked
-
             return restore_yanked(uv, problem, uv.resolve(problem))
         return uv.resolve(problem)
 
@@ -212,3 +361,49 @@ def _commits(request: EnvironmentRequest, resolution: Resolution) -> dict[str, s
         if commit := resolution.commits.get(source.name or url) if url else None:
             commits[source.key] = commit
     return commits
+
+
+# `as_of` and releases that were yanked later, which an install on that day would have taken.
+
+
+# An index does not say when a release was yanked. It is taken to have stood until the next one,
+# if that came this soon.
+_STOOD_AT_MOST = datetime.timedelta(days=31)
+_OUTAGE = re.compile(r"Server Error|429 Client Error|timed out|Connection (aborted|broken)")
+
+
+def restore_yanked(uv: Uv, problem: ResolverInput, resolution: Resolution) -> Resolution:
+    """Move each package up to a release that was its newest on that day, if all else can stay."""
+    day, options = problem.as_of, tuple(uv.options)
+    assert day
+    names = [name for name in resolution.packages if name not in problem.undated]
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            listed = list(pool.map(lambda name: dated_releases(name, options), names))
+    except HarnessError as error:
+        if _OUTAGE.search(str(error)):  # which must not decide the versions in a lock
+            raise
+        # uv has ways into an index, such as a keyring, that we lack.
+        return replace(
+            resolution, notes=(f"The index did not say which releases of {day} were yanked.",)
+        )
+    found = [_newest_if_yanked(releases, day) for releases in listed]
+    for name, version in zip(names, found, strict=True):
+        chosen = resolution.packages.get(name)
+        if version and chosen and version > Version(chosen.version):
+            pins = resolution.pins() | {name: f"{name}=={version}"}
+            note = f"{name} {version} was the newest on {day}, and has been yanked since."
+            with contextlib.suppress(UnavailableError):
+                notes = (*resolution.notes, note)
+                resolution = uv.resolve(problem.constrained(*pins.values()))
+                resolution.notes = notes
+    return resolution
+
+
+def _newest_if_yanked(releases: list[Release], day: str) -> Version | None:
+    newest = next((r for r in reversed(releases) if str(r.day) <= day), None)
+    if not (newest and newest.yanked):
+        return None
+    limit = str(datetime.date.fromisoformat(str(newest.day)) + _STOOD_AT_MOST)
+    replaced = any(r.version > newest.version and str(r.day) <= limit for r in releases)
+    return newest.version if replaced else None

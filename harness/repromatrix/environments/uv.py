@@ -1,5 +1,6 @@
 """Resolving and installing with uv."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -12,19 +13,129 @@ import tomli_w
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
-from repromatrix import offline
-from repromatrix.environments import uv_errors, uv_settings
+from repromatrix.disk.files import PROJECT_FILES, own_dir
 from repromatrix.environments.cache import FROM_INDEXES
-from repromatrix.environments.glibc import resolving_platform
 from repromatrix.environments.launcher import launcher_for, launcher_variables
 from repromatrix.environments.lock import IndexPackage
-from repromatrix.environments.pylock import Resolution, read_pylock, write_pylock
+from repromatrix.environments.pylock import (
+    Resolution,
+    read_pylock,
+    resolving_platform,
+    write_pylock,
+)
 from repromatrix.environments.request import PRE, EnvironmentRequest
-from repromatrix.errors import HarnessError, UnavailableError
-from repromatrix.files import PROJECT_FILES, own_dir
-from repromatrix.index.build_index import BuildIndex
-from repromatrix.index.settings import INDEX_OPTION, chosen_indexes
-from repromatrix.verbose import run_command
+from repromatrix.errors import BuildFailedError, HarnessError, UnavailableError
+from repromatrix.packages import offline
+from repromatrix.packages.framework_index import BuildIndex
+from repromatrix.packages.index_settings import INDEX_OPTION, chosen_indexes, uv_settings
+from repromatrix.util.credentials import without_credentials
+from repromatrix.util.verbose import run_command
+
+# Telling from uv's messages whether there is no such build, or the index or this host failed.
+
+
+_OUR_FAILURE = re.compile(
+    r"Failed to fetch|error sending request|Request failed|HTTP status|Hash mismatch"
+    r"|40[13] (Unauthorized|Forbidden)|could not be queried|No space left"
+    r"|network (was|connectivity)|Permission denied \(os|Failed to (extract|write)"
+    r"|Git operation failed"
+)
+# uv names a package from a path or from git by its URL, and one with no name not at all.
+_OWN_BUILD = re.compile(
+    r"Failed to (download and )?build `([^`]* @ )?(file:|git\+)"
+    r"|(?m:^error: (The build backend|Failed to parse metadata|.* does not appear to be a Python))"
+)
+_NO_SUCH_BUILD = re.compile(
+    r"No solution found|Failed to (download and )?build|does not match given name"
+    r"|does not appear to be a Python project|not compatible with|incompatible with"
+    r"|failed to find (branch|tag|commit)|couldn't find remote ref|Requested extras? not found"
+)
+_NOT_AT_HAND = re.compile(
+    r"(?:Because|Failed to download(?: and build)?) `?([\w.-]+)[^\n]*"
+    r"(?:was not found in the (?:cache|provided)|needs to be downloaded|\n.*(?:Network|Remote Git))"
+)
+
+
+def failure(output: str) -> HarnessError | UnavailableError:
+    text = " ".join(without_credentials(output[max(output.find("error:"), 0) :]).split())
+    text = re.sub(r"^error: | when resolving dependencies", "", text).replace(" cause:", ":")
+    text = text if len(text) <= 700 else f"{text[:350]} ... {text[-350:]}"
+    if offline.enabled and (absent := _NOT_AT_HAND.search(output)):
+        return offline.lacking(f"the package {absent[1]}")
+    undated = re.findall(r"([\w.]+)-\S+ is missing an upload date", output)
+    # A mirror may lack the dates of a few files only, and the failure then has another cause.
+    nothing_left = re.findall(r"no versions? of ([\w.-]+)|([\w.-]+)\S* ha(?:s|ve) no publish", text)
+    emptied = {one or other for one, other in nothing_left}
+    if blamed := [name for name in undated if name.replace("_", "-").lower() in emptied]:
+        return HarnessError(
+            f"The index gives no upload times for {blamed[0]}, so 'as_of' cannot choose among its "
+            "releases. Pin its version, use an index that gives them, or remove 'as_of'."
+        )
+    unknown_revision = re.search(r"failed to find|couldn't find remote ref", output)
+    is_ours = _OUR_FAILURE.search(output) and not unknown_revision
+    if _OWN_BUILD.search(output) and not (is_ours or unknown_revision):
+        return _build_failure(output, text)
+    if is_ours or not _NO_SUCH_BUILD.search(output):
+        return HarnessError(f"uv failed: {text}")
+    return UnavailableError(text)
+
+
+def _build_failure(output: str, text: str) -> BuildFailedError:
+    name = re.search(r"build `([^` ]+) @", output)
+    # A compiler's first error says more than the exception that it leads to.
+    compiling = re.findall(r"(?m)^ +(\S.* error: .*)", output)[:1]
+    raised = re.findall(r"(?m)^ +([\w.]*Error: .*|error: .*)", output)[-1:]
+    reason = next(iter(compiling + raised), text)
+    subject = name[1] if name else "The local package"
+    return BuildFailedError(f"{subject} does not build: {reason[:700]}", output)
+
+
+# uv's settings. The user's say where the indexes are, and never which versions to take.
+
+
+_KEPT_SETTINGS = re.compile(
+    r"find-links|no-index|index-strategy|native-tls|system-certs|keyring-provider"
+    r"|allow-insecure-host|(https?|no)-proxy|concurrent-.*"
+)
+_KEPT_VARIABLES = re.compile(
+    r"UV_(CACHE_DIR|FIND_LINKS|INDEX_STRATEGY|NATIVE_TLS|SYSTEM_CERTS|KEYRING_PROVIDER"
+    r"|INSECURE_HOST|CREDENTIALS_DIR|GIT_LFS|OFFLINE|CONCURRENT_\w+|HTTP_\w+|\w+_TIMEOUT"
+    r"|INDEX_\w+_(USERNAME|PASSWORD))"
+)
+_DROPPED_VARIABLES = re.compile(r"UV_\w+|VIRTUAL_ENV|CONDA_PREFIX|PYTHON(PATH|HOME)")
+
+
+def index_settings(options: Sequence[str]) -> dict[str, Any]:
+    """Return a `uv.toml` for the user's indexes, and those in a requirements file's `options`."""
+    theirs, indexes = uv_settings(), chosen_indexes(options)
+    settings = {key: value for key, value in theirs.items() if _KEPT_SETTINGS.fullmatch(key)}
+    urls = [*indexes.first, *filter(None, [indexes.default])]
+    if indexes.extra:
+        from repromatrix.packages.releases import endpoint
+
+        # pip takes the best version from all its indexes. uv's own kind still hides later ones.
+        strategy = "unsafe-first-match" if indexes.first else "unsafe-best-match"
+        settings.setdefault("index-strategy", strategy)
+        urls = [*indexes.first, endpoint(options), *indexes.extra]
+    entries: list[dict[str, Any]] = [{"url": url} for url in dict.fromkeys(urls)]
+    if indexes.default or indexes.extra:
+        entries[-1]["default"] = True  # so that the public index is not added
+    flat = [index for index in theirs.get("index", []) if "format" in index]
+    return settings | {"index": flat + entries}
+
+
+def uv_variables() -> dict[str, str]:
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if _KEPT_VARIABLES.fullmatch(name) or not _DROPPED_VARIABLES.fullmatch(name)
+    }
+    # Keep uv's cache beside the environments, so that files are hard-linked and not copied.
+    kept.setdefault("UV_CACHE_DIR", str(own_dir() / FROM_INDEXES))
+    if offline.enabled:
+        kept["UV_OFFLINE"] = "1"
+    return kept | {"UV_PYTHON_DOWNLOADS": "never", "GIT_TERMINAL_PROMPT": "0"}
+
 
 DEADLINE = 3600
 # uv builds a setup.py with setuptools 40.8 or newer, which came out on this day.
@@ -159,7 +270,7 @@ class Uv:
         # uv ignores --pre in a file, and its indexes are among the settings.
         command += ["--prerelease", "allow"] if PRE in self.options else []
         options = [line for line in self.options if not (line == PRE or INDEX_OPTION.match(line))]
-        settings = uv_settings.index_settings(self.options) | _MENDED_METADATA | dict(self.settings)
+        settings = index_settings(self.options) | _MENDED_METADATA | dict(self.settings)
         written = {"uv.toml": tomli_w.dumps(settings)}
         for number, (flag, lines) in enumerate(files.items()):
             if lines or not number:
@@ -172,7 +283,7 @@ class Uv:
         with tempfile.TemporaryDirectory(prefix="repromatrix-uv-") as folder:
             for name, text in written.items():
                 Path(folder, name).write_text(text, encoding="utf-8")
-            variables, our_error = uv_settings.variables(), Path(folder, "error")
+            variables, our_error = uv_variables(), Path(folder, "error")
             if self.request:
                 variables |= launcher_variables(self.python, self.request, our_error)
             try:
@@ -186,11 +297,11 @@ class Uv:
         return done
 
     def _failure(self, output: str) -> Exception:
-        error = uv_errors.failure(output)
+        error = failure(output)
         # uv says "not found" both for a name that an index lacks and for a broken index.
         is_absent = isinstance(error, UnavailableError) and "not found in the package reg" in output
         if is_absent and "index" not in self.settings:
-            from repromatrix.index.releases import endpoint, require_answer
+            from repromatrix.packages.releases import endpoint, require_answer
 
             require_answer(endpoint(self.options))
         if self.advice and isinstance(error, HarnessError) and not offline.enabled:
@@ -212,7 +323,7 @@ def remove_from_cache(wheels: Sequence[Path]) -> None:
     # Named here, because a UV_CACHE_DIR of the user's is not ours to prune.
     options = ["--cache-dir", str(own_dir() / FROM_INDEXES), "--no-config", "--color", "never"]
     for step in steps:
-        done = run_command([find_uv_bin(), "cache", *step, *options], env=uv_settings.variables())
+        done = run_command([find_uv_bin(), "cache", *step, *options], env=uv_variables())
         if done.returncode:
             raise HarnessError(f"uv could not prune its cache: {' '.join(done.stderr.split())}")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from more_itertools import map_reduce
 
+from repromatrix.disk.files import digest
 from repromatrix.errors import suggest
-from repromatrix.files import digest
 from repromatrix.matrix.context import MatrixContext
 from repromatrix.matrix.document import Place
 from repromatrix.matrix.schema import CaseSpec

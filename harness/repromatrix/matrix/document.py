@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from repromatrix.disk.files import read_text
 from repromatrix.errors import UsageError
-from repromatrix.files import read_text
 
 MAX_DEPTH = 32
 MAX_NODES = 200_000

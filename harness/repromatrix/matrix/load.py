@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from repromatrix import gpus
+from repromatrix.hardware import gpus
 from repromatrix.matrix.cases import chosen_names, expand_case, read_case
 from repromatrix.matrix.context import MatrixContext
 from repromatrix.matrix.document import read_document

@@ -9,12 +9,12 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from repromatrix import gpus
 from repromatrix.errors import suggest
-from repromatrix.frameworks import plain_name
+from repromatrix.hardware import gpus
 from repromatrix.matrix import values
 from repromatrix.model import Cell, KeyKind, Observed, Plan, Selector, Target, Term, Variant
-from repromatrix.versions import (
+from repromatrix.packages.frameworks import plain_name
+from repromatrix.util.versions import (
     is_specifier,
     python_satisfies,
     satisfies,

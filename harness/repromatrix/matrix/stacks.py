@@ -8,15 +8,15 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from repromatrix.disk.files import digest
 from repromatrix.errors import UnavailableError, suggest
-from repromatrix.files import digest
 from repromatrix.matrix import values
 from repromatrix.matrix.context import MatrixContext
 from repromatrix.matrix.document import Place
 from repromatrix.matrix.schema import Every, StackSpec, VariantSpec
 from repromatrix.matrix.selectors import Key, matches, variant_facts
 from repromatrix.model import STACK_SETTINGS, Package, Selector, Variant
-from repromatrix.versions import parse_version, to_specifier
+from repromatrix.util.versions import parse_version, to_specifier
 
 # Lists a project's releases, oldest first, given its name and "packages" or "conda".
 ListReleases = Callable[[str, str], list[str]]

@@ -13,7 +13,7 @@ from pydantic import JsonValue
 
 from repromatrix.matrix.document import Quoted
 from repromatrix.model import Param
-from repromatrix.versions import parse_version, split_python, to_specifier
+from repromatrix.util.versions import parse_version, split_python, to_specifier
 
 RESOLUTIONS = ("highest", "lowest-direct", "lowest")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

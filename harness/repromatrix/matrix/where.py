@@ -7,7 +7,7 @@ from repromatrix.errors import UsageError, suggest
 from repromatrix.matrix.load import Matrix
 from repromatrix.matrix.selectors import matches, typed_facts
 from repromatrix.model import Cell, Term
-from repromatrix.versions import is_specifier
+from repromatrix.util.versions import is_specifier
 
 
 def select(matrix: Matrix, where: Sequence[str]) -> list[Cell]:

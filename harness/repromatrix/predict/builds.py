@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from more_itertools import map_reduce
 from packaging.version import Version
 
-from repromatrix.files import load_data
+from repromatrix.disk.files import load_data
 from repromatrix.model import GpuCode, Wheel
-from repromatrix.versions import satisfies
+from repromatrix.util.versions import satisfies
 
 _FOR_ONE_CUDA = re.compile(r"[_-]cu(?:da)?(1\d|9)(\d)(?!\d)[^/]*$")
 _NVIDIA_LIBRARY = re.compile(

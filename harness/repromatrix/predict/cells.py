@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from repromatrix import gpus
-from repromatrix.frameworks import framework_of, plain_name
+from repromatrix.hardware import gpus
 from repromatrix.model import (
     Cell,
     Gpu,
@@ -15,9 +14,10 @@ from repromatrix.model import (
     Variant,
     VariantWheels,
 )
+from repromatrix.packages.frameworks import framework_of, plain_name
 from repromatrix.predict.rules import Hardware, driver_too_old, predict_wheel, worst
-from repromatrix.units import format_size
-from repromatrix.versions import parse_version
+from repromatrix.util.units import format_size
+from repromatrix.util.versions import parse_version
 
 FAILURES: tuple[PredictedOutcome, ...] = ("driver-mismatch", "kernel-mismatch", "gpu-oom")
 _NOT_READ = VariantWheels(problem="Its wheels were not read in this run.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from repromatrix import drivers, gpus
+from repromatrix.hardware import drivers, gpus
 from repromatrix.model import GpuCode, PredictedOutcome, Prediction, Wheel
 from repromatrix.predict.builds import (
     architecture_sets,
@@ -16,7 +16,7 @@ from repromatrix.predict.builds import (
     number_of,
     sets_by_library,
 )
-from repromatrix.versions import satisfies
+from repromatrix.util.versions import satisfies
 
 _WORST_FIRST: tuple[PredictedOutcome, ...] = (
     "driver-mismatch",

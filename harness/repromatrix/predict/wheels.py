@@ -7,16 +7,16 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from repromatrix.disk.files import cache_dir, file_digest, load_data, write_durably
 from repromatrix.errors import UsageError
-from repromatrix.files import cache_dir, file_digest, load_data, write_durably
-from repromatrix.frameworks import framework_of
 from repromatrix.model import Wheel
+from repromatrix.packages.frameworks import framework_of
 from repromatrix.predict.contents import WheelContents
 from repromatrix.predict.elf import DamagedError
 from repromatrix.predict.scan import named, read_declared, scan
 
 if TYPE_CHECKING:
-    from repromatrix.index.releases import WheelLink
+    from repromatrix.packages.releases import WheelLink
 
 _SCANNER = 2  # increase this when the scanner's output changes, to invalidate the cache
 
@@ -88,7 +88,7 @@ def wheel_behind(link: "WheelLink", *, deep: bool = False) -> Wheel:
 
 
 def fetch(link: "WheelLink", *, deep: bool = False) -> Wheel:
-    from repromatrix.index.download import download, open_remotely
+    from repromatrix.packages.download import download, open_remotely
 
     filename = link.file.filename
     if _declares_its_gpus(filename) and not deep:

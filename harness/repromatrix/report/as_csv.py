@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from repromatrix.report.as_json import cell_document
-from repromatrix.report.grid import one_line
 from repromatrix.report.suites import tally
-from repromatrix.table.table import Row, Table
+from repromatrix.results.table import Row, Table
+from repromatrix.util.text import one_line
 
 _PLAIN = ("id", "case", "stack", "target", "status", "cause", "expected", "evidence")
 _LAST = ("seconds", "emulated", "reused_from", "log", "reproduce", "exception", "advice")

@@ -21,7 +21,7 @@ from repromatrix.model import (
 from repromatrix.report import simulations
 from repromatrix.report.suites import outcome_of
 from repromatrix.report.summaries import CaseSummary, summaries
-from repromatrix.table.table import Row, Table
+from repromatrix.results.table import Row, Table
 
 FORMAT = 1
 DIALECT = "https://json-schema.org/draft/2020-12/schema"

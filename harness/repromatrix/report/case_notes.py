@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from more_itertools import map_reduce
 
 from repromatrix.report import wording
-from repromatrix.report.grid import Grid, one_line
+from repromatrix.report.grid import Grid
 from repromatrix.report.plain_words import PREDICTIONS, series, title_of
 from repromatrix.report.simulations import cannot_tell_expected, simulation_notes
-from repromatrix.table.table import Row
+from repromatrix.results.table import Row
+from repromatrix.util.text import one_line
 
 
 def case_notes(grid: Grid) -> list[str]:

@@ -8,9 +8,9 @@ import pandas as pd
 
 from repromatrix.errors import HarnessError, UsageError
 from repromatrix.report.as_json import cell_document
+from repromatrix.results.merge import MatrixStore
+from repromatrix.results.table import Table, load_table
 from repromatrix.store.runs import Store
-from repromatrix.table.matrix_store import MatrixStore
-from repromatrix.table.table import Table, load_table
 
 _DIVERGENCE_COLUMNS = ("verdict", "rel_l2", "max_abs")
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from more_itertools import map_reduce
 
-from repromatrix.causes.lines import printable
 from repromatrix.model import Case
-from repromatrix.table.table import Row, Table
+from repromatrix.results.table import Row, Table
+from repromatrix.util.text import one_line
 
 _DROPPED_FIRST = ("as_of", "python", "cuda")
 
@@ -47,10 +47,6 @@ def grids(table: Table) -> list[Grid]:
 
 def spell(axes: Iterable[tuple[str, str]]) -> str:
     return one_line(", ".join(f"{key} {text}" for key, text in axes))
-
-
-def one_line(text: str) -> str:
-    return " ".join(printable(text).split())
 
 
 def _grid(table: Table, case: str, rows: list[Row]) -> Grid:

@@ -7,9 +7,10 @@ from xml.etree import ElementTree as xml
 
 from repromatrix.model import PytestResult
 from repromatrix.report import wording
-from repromatrix.report.grid import one_line, spell
+from repromatrix.report.grid import spell
 from repromatrix.report.suites import outcome_of, tally_text
-from repromatrix.table.table import Row, Table
+from repromatrix.results.table import Row, Table
+from repromatrix.util.text import one_line
 
 _TOTALS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 
 from repromatrix.report import wording
 from repromatrix.report.case_notes import case_notes
-from repromatrix.report.grid import Grid, grids, one_line
+from repromatrix.report.grid import Grid, grids
 from repromatrix.report.remarks import remarks
 from repromatrix.report.suites import suite_grid
 from repromatrix.report.summaries import CaseSummary, summaries
-from repromatrix.table.table import Row, Table
+from repromatrix.results.table import Row, Table
+from repromatrix.util.text import one_line
 
 _MOST_TESTS, _MOST_EARLIER_CHANGES = 100, 30
 

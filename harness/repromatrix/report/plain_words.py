@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from repromatrix.causes.rules import cause_descriptions
 from repromatrix.model import PredictedOutcome, Selector, Term
-from repromatrix.table.patterns.axes import GPU, is_version
+from repromatrix.results.patterns import GPU, is_version
 
 # A prediction is about loading kernels, and "compatible" would promise that the case works.
 PREDICTIONS: dict[PredictedOutcome, str] = {

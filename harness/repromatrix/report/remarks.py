@@ -7,14 +7,13 @@ from typing import Literal
 
 from more_itertools import map_reduce
 
-from repromatrix import gpus
+from repromatrix.hardware import gpus
 from repromatrix.model import STATUSES
-from repromatrix.report.grid import one_line
 from repromatrix.report.plain_words import PREDICTIONS
 from repromatrix.report.simulations import outcome_word
 from repromatrix.report.wording import ignored_text, is_mispredicted, is_only_predicted
-from repromatrix.table.table import Table, simulating_command
-from repromatrix.units import count, list_some
+from repromatrix.results.table import Table, simulating_command
+from repromatrix.util.text import count, list_some, one_line
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from more_itertools import map_reduce
 
 from repromatrix.model import Simulation
-from repromatrix.report.grid import one_line
 from repromatrix.report.plain_words import PREDICTIONS
-from repromatrix.table.table import Row, cause_or_exception
-from repromatrix.units import count, format_size, list_some
+from repromatrix.results.table import Row, cause_or_exception
+from repromatrix.util.text import count, list_some, one_line
+from repromatrix.util.units import format_size
 
 READ_VALUES = "The script read values that were not computed, so a real run may take another path."
 

@@ -8,9 +8,9 @@ from typing import get_args
 from more_itertools import map_reduce
 
 from repromatrix.model import PytestOutcome, PytestResult
-from repromatrix.report.grid import Grid, one_line, spell
-from repromatrix.table.table import Row
-from repromatrix.units import count
+from repromatrix.report.grid import Grid, spell
+from repromatrix.results.table import Row
+from repromatrix.util.text import count, one_line
 
 ABSENT = "absent"  # the cell did not collect this test
 

@@ -10,13 +10,11 @@ from more_itertools import map_reduce
 
 from repromatrix.model import Plan, Selector, Status
 from repromatrix.predict.cells import FAILURES
-from repromatrix.report.grid import one_line
 from repromatrix.report.plain_words import expected_word, selector_text, series
 from repromatrix.report.simulations import outcome_word, simulated_failure
-from repromatrix.table.patterns.axes import Cells
-from repromatrix.table.patterns.finder import PatternFinder
-from repromatrix.table.table import Row, Table, cause_or_exception
-from repromatrix.units import count
+from repromatrix.results.patterns import Cells, PatternFinder
+from repromatrix.results.table import Row, Table, cause_or_exception
+from repromatrix.util.text import count, one_line
 
 Outcome = Literal["pass", "fail", "diverged", "flaky", "not-run"]
 

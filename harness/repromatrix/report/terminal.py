@@ -13,11 +13,12 @@ from rich.text import Text
 
 from repromatrix.report import wording
 from repromatrix.report.case_notes import case_notes
-from repromatrix.report.grid import Grid, grids, one_line
+from repromatrix.report.grid import Grid, grids
 from repromatrix.report.remarks import remarks
 from repromatrix.report.suites import ABSENT, SuiteGrid, suite_grid
 from repromatrix.report.summaries import summaries
-from repromatrix.table.table import Row, Table
+from repromatrix.results.table import Row, Table
+from repromatrix.util.text import one_line
 
 _GAP, _NARROWEST = 2, 8
 _STYLES = {"pass": "green", "fail": "yellow", "error": "bold magenta"}

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from repromatrix.model import MEASURED, Change, LineDifference, Simulation
 from repromatrix.report import simulations
-from repromatrix.report.grid import one_line, spell
+from repromatrix.report.grid import spell
 from repromatrix.report.plain_words import PREDICTIONS, expected_word, title_of
 from repromatrix.report.suites import tally_text
-from repromatrix.table.table import Row, Table
-from repromatrix.units import count, list_some
+from repromatrix.results.table import Row, Table
+from repromatrix.util.text import count, list_some, one_line
 
 _VERDICTS = {"reference": "pass ref", "identical": "pass identical", "no-reference": "pass no-ref"}
 _LEGEND = {

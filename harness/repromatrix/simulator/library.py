@@ -6,13 +6,13 @@ from functools import cache
 from importlib import resources
 from pathlib import Path
 
-from repromatrix import offline
+from repromatrix.disk.filelock import wait_for_lock
+from repromatrix.disk.files import digest, file_digest, own_dir, write_durably
 from repromatrix.environments.cache import DOWNLOADS, FROM_CONDA, in_use
 from repromatrix.errors import HarnessError
-from repromatrix.files import digest, file_digest, own_dir, write_durably
-from repromatrix.locks import wait_for_lock
-from repromatrix.progress import Progress
-from repromatrix.verbose import run_command
+from repromatrix.packages import offline
+from repromatrix.util.progress import Progress
+from repromatrix.util.verbose import run_command
 
 _SOURCES = Path(str(resources.files("repromatrix.simulator"))) / "c"
 _FLAGS = (

@@ -15,13 +15,14 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from repromatrix.credentials import without_credentials
+from repromatrix.disk.filelock import try_lock
+from repromatrix.disk.files import digest, write_durably
 from repromatrix.errors import UsageError, suggest
-from repromatrix.files import digest, write_durably
-from repromatrix.locks import try_lock
 from repromatrix.model import Control, FrozenModel, Gpu, Plan, Result, VariantWheels
+from repromatrix.util.credentials import without_credentials
 
 FORMAT = 1
+PAGE = "index.html"  # in the results folder
 # The names that we give to files in a run's or a search's folder. Any other file is the user's.
 _OWN_FILE = re.compile(
     r"plans/\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{8}\.json"
@@ -30,6 +31,11 @@ _OWN_FILE = re.compile(
     r"|\w+/\.[0-9a-f]{16}\.partial"
 )
 _SEARCH_LOG = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}/logs/\d{2,}-.*\.log")
+
+
+def files_of(page: Path) -> tuple[Path, Path, Path]:
+    """Return a page, and the JSON and its schema that are written beside it."""
+    return page, page.with_suffix(".json"), page.with_suffix(".schema.json")
 
 
 class StoredFile(FrozenModel):

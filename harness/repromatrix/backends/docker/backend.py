@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from repromatrix.backends import SYSTEM_PATH
+from repromatrix.backends import SYSTEM_PATH, Reaper
 from repromatrix.backends.base import (
     Backend,
     Diagnosis,
@@ -24,22 +24,28 @@ from repromatrix.backends.base import (
     parse_description,
     prefix_variables,
 )
-from repromatrix.backends.docker.attach import run_attached
 from repromatrix.backends.docker.container import (
     Container,
     advising_on_gpus,
     create_container,
     remove_containers,
     remove_orphans,
+    run_attached,
 )
-from repromatrix.backends.docker.engine import DEADLINE, Engine, connect, engine_errors
-from repromatrix.backends.docker.images import fetch_image, images_by_prefix, save_image
-from repromatrix.backends.reaper import Reaper
+from repromatrix.backends.docker.engine import (
+    DEADLINE,
+    Engine,
+    connect,
+    engine_errors,
+    fetch_image,
+    images_by_prefix,
+    save_image,
+)
 from repromatrix.errors import HarnessError, UnavailableError
-from repromatrix.hosts.cuda_driver import visible_device_variables
-from repromatrix.hosts.inventory import inventory
+from repromatrix.hardware.cuda_driver import visible_device_variables
+from repromatrix.hardware.inventory import inventory
 from repromatrix.model import Mount, Variant
-from repromatrix.verbose import announced
+from repromatrix.util.verbose import announced
 
 T = TypeVar("T")
 _WSL_GPUS = Path("/dev/dxg")

@@ -116,8 +116,7 @@ rules:
       - 'MKL_THREADING_LAYER=INTEL is incompatible'
 
   # Windows does not say which symbol an extension of torch lacks.
-  - was: missing-library
-    advice:
+  - advice:
       - >-
         {extension} was built for another torch or CUDA. Install the wheel that is made for your
         exact torch, CUDA and Python, or rebuild it from source.

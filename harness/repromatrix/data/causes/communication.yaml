@@ -28,7 +28,6 @@ rules:
       - 'use_libuv was requested but PyTorch was buil'
 
   - kind: weak
-    was: hang
     advice: >-
       A rank never reached this collective call. If it hangs at the start, set NCCL_P2P_DISABLE=1.
       Otherwise make every rank run the same steps, or raise the process group's timeout if one is

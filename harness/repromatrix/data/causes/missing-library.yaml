@@ -100,7 +100,6 @@ rules:
 
   # One rank compiles an extension, and the others only find that it is not there.
   - cause: build-failure
-    was: missing-library
     symptom_of: [kernel-mismatch, dependency-conflict, missing-library, build-failure]
     advice: >-
       This extension is compiled on first use, and that failed. Delete ~/.cache/torch_extensions,
@@ -129,8 +128,7 @@ rules:
     match:
       - '(?i)ImportError: .*(?:is not (?:correctly|properly) (?:installed|built)|C[ -]extensions?\b.{0,40}(?:failed|not built)|has not been built correctly)'
 
-  - was: dependency-conflict
-    kind: weak
+  - kind: weak
     advice: >-
       The package's compiled part is missing. Build and install it with the CUDA toolkit that
       matches your framework (pip install --no-build-isolation -e .), or install its prebuilt wheel

@@ -1,8 +1,7 @@
 cause: platform-mismatch
 
 rules:
-  - was: dependency-conflict
-    advice:
+  - advice:
       - error: '(?P<needed>GLIBC_[\d.]*\d)'
         say: >-
           This binary needs {needed}, and the system's glibc is older. Use a newer OS or container,
@@ -54,7 +53,6 @@ rules:
       - 'cannot enable executable stack'
 
   - kind: weak
-    was: crash
     advice:
       - log: '(?i)jetson|\bnano\b|xavier|tegra'
         say: >-

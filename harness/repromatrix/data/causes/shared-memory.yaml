@@ -10,8 +10,7 @@ advice:
       mount a Memory emptyDir at /dev/shm).
 
 rules:
-  - was: host-oom
-    match:
+  - match:
       - '(?i)(?:insufficient|out of) shared memory(?! resource)|killed by signal: Bus error'
       - '(?i)unable to (?:write to|mmap \d+ bytes from|open shared memory object) (?:file )?</torch_'
       - '(?i)unable to allocate shared memory|Error while creating shared memory segment /dev/shm'
@@ -25,7 +24,6 @@ rules:
 
   # Writing to a full /dev/shm raises SIGBUS, and a launcher's workers share their tensors there.
   - kind: weak
-    was: crash
     match:
       - 'failed \(exitcode: -7\)|exitcode *: -7\b|Signal 7 \(SIGBUS\) received by PID|process \d+ terminated with signal SIGBUS'
       - 'exits with return code = -7\b|Caught signal 7 \(Bus error: nonexistent physical'

@@ -138,7 +138,7 @@ def _read_traceback(pid: int) -> "tuple[str, str]":
 
 
 def report(what: str, status: int = 0, traceback: str = "", file: str = "failed-work") -> None:
-    """Fail the cell. runner/failed_work.py reads this."""
+    """Fail the cell. run/outcome.py reads this."""
     text = f"{status}\n{what}\n{traceback}".replace("\0", "")
     if _OUTPUT:
         _append(os.path.join(_OUTPUT, file), f"{text}\0")

@@ -12,8 +12,8 @@ from repromatrix.report.grid import Grid, GridLine, grids, spell
 from repromatrix.report.page.marks import Mark
 from repromatrix.report.simulations import peak_sentence, simulated_failure, simulation_notes
 from repromatrix.report.summaries import summaries
-from repromatrix.table.table import Row, Table
-from repromatrix.units import count, list_some
+from repromatrix.results.table import Row, Table
+from repromatrix.util.text import count, list_some
 
 FIRST_LINES = 40  # of a grid; the rest are shown on request, as drawing thousands is slow
 _MOST_SIGHTINGS = 4

@@ -1,22 +1,103 @@
 """What the page's script needs: each cell's details, the suites, and the answers for any GPU."""
 
+import os
+from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+from more_itertools import map_reduce
 
 from repromatrix.model import Simulation
 from repromatrix.report import simulations, wording
 from repromatrix.report.as_json import cell_document
+from repromatrix.report.grid import Grid
 from repromatrix.report.page.cases import FIRST_LINES, CaseSection, Column, Marks
-from repromatrix.report.page.choices import Choices
-from repromatrix.report.page.document import is_link
-from repromatrix.report.page.hardware import HardwareAnswers
-from repromatrix.report.page.interned import Interned
-from repromatrix.report.page.layer_plots import LayerPlotter
-from repromatrix.report.page.logs import log_tails
+from repromatrix.report.page.document import Interned, is_link
+from repromatrix.report.page.hardware import Choices, HardwareAnswers
 from repromatrix.report.page.marks import Mark, Rank
-from repromatrix.report.page.suites import suite_data
-from repromatrix.report.suites import tally_text
-from repromatrix.table.table import Table
+from repromatrix.report.page.plots import LayerPlotter
+from repromatrix.report.suites import cells_with_tests, outcomes_in, tally_text
+from repromatrix.results.table import Row, Table
+from repromatrix.util.text import one_line, printable
+
+# The end of each cell's log, as much of it as the page has room for.
+
+
+# What keeps a page of 10,000 cells quick to load.
+LOG_BYTES, ALL_LOGS_BYTES = 32 << 10, 6 << 20
+
+
+def log_tails(table: Table) -> dict[str, str | None]:
+    logged = [row for row in table.rows if row.result.log]
+    share = ALL_LOGS_BYTES // max(sum(map(_weight, logged)), 1)
+    return {
+        row.cell.id: _tail(table.root / str(row.result.log), share * _weight(row)) for row in logged
+    }
+
+
+def _weight(row: Row) -> int:
+    """Where not every log fits whole, those that somebody will read get the room."""
+    return 32 if row.check.expected is False else 1 if row.result.status == "pass" else 4
+
+
+def _tail(path: Path, room: int) -> str | None:
+    try:
+        with path.open("rb") as file:
+            skipped = file.seek(max(0, file.seek(0, os.SEEK_END) - min(room, LOG_BYTES)))
+            lines = file.read().decode(errors="replace").split("\n")
+    except OSError:
+        return None
+    # Of a progress bar, its last drawing.
+    text = "\n".join(printable(line.rstrip("\r").rpartition("\r")[2]) for line in lines)
+    return f"[the first {skipped:,} bytes are only in the log file]\n{text}" if skipped else text
+
+
+# A suite's tests against its cells, packed for the page's script to draw.
+
+
+_MOST_COLUMNS = 16  # beyond that, cells in which every test did the same share a column
+
+
+def suite_data(grid: Grid) -> dict[str, Any] | None:
+    """Return None if no cell of the case has tests."""
+    cells = cells_with_tests(grid)
+    if not cells:
+        return None
+    ids = list(dict.fromkeys(test.id for _, row in cells for test in row.result.tests))
+    columns = [(outcomes_in(row, ids), [(label, row.cell.id)]) for label, row in cells]
+    if len(columns) > _MOST_COLUMNS:
+        columns = list(map_reduce(columns, lambda each: each[0], lambda each: each[1][0]).items())
+    by_test = dict(zip(ids, zip(*(outcomes for outcomes, _ in columns), strict=True), strict=True))
+    patterns = _in_order(Counter(by_test.values()))
+    ids.sort(key=lambda test: patterns[by_test[test]])
+
+    positions = {test: position for position, test in enumerate(ids)}
+    messages: Interned[str] = Interned()
+    said = {
+        row.cell.id: {
+            positions[test.id]: messages.index(test.evidence)
+            for test in row.result.tests
+            if test.evidence
+        }
+        for _, row in cells
+    }
+    return {
+        "columns": [{"label": own[0][0], "cells": [c for _, c in own]} for _, own in columns],
+        "patterns": list(patterns),
+        "tests": [(one_line(test), patterns[by_test[test]]) for test in ids],
+        "said": said,
+        "messages": messages.values(),
+    }
+
+
+def _in_order(patterns: Counter[tuple[str, ...]]) -> dict[tuple[str, ...], int]:
+    """Those that differ, then those that fail; and rare before common, which would hide them."""
+
+    def order(outcomes: tuple[str, ...]) -> tuple[bool, bool, int]:
+        return len(set(outcomes)) == 1, not {"failed", "error"} & set(outcomes), patterns[outcomes]
+
+    return {outcomes: at for at, outcomes in enumerate(sorted(patterns, key=order))}
 
 
 def page_data(

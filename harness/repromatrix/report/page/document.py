@@ -4,14 +4,14 @@ import base64
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from importlib import resources
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jinja2
 from markupsafe import Markup
 
-from repromatrix.report.grid import one_line
+from repromatrix.util.text import one_line
 
 _PACKAGE = "repromatrix.report.page"
 _NOTHING_ELSE = "default-src 'none'; img-src data:"
@@ -55,3 +55,22 @@ def _joined(paths: Iterable[str]) -> str:
 
 def _sha(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+# Keeping the page's data small.
+
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Interned(Generic[T]):
+    """Keeps each value that many cells share once, and names it by its position."""
+
+    def __init__(self) -> None:
+        self._positions: dict[T, int] = {}
+
+    def index(self, value: T) -> int:
+        return self._positions.setdefault(value, len(self._positions))
+
+    def values(self) -> list[T]:
+        return list(self._positions)

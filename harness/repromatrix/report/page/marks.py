@@ -8,7 +8,7 @@ from repromatrix.causes.rules import cause_descriptions, general_advice
 from repromatrix.model import Expectation, Prediction, Result, Simulation
 from repromatrix.predict.cells import FAILURES
 from repromatrix.report import simulations, wording
-from repromatrix.table.table import Row
+from repromatrix.results.table import Row
 
 _DIVERGED, _TESTS_FAIL = "Numbers differ", "Tests fail"
 _NO_FAILURE = {

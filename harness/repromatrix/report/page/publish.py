@@ -2,16 +2,13 @@
 
 from pathlib import Path
 
-from repromatrix.files import write_durably
+from repromatrix.disk.files import write_durably
 from repromatrix.report import as_json
-from repromatrix.table.table import Table
+from repromatrix.results.table import Table
+from repromatrix.store.runs import PAGE, files_of
 
-PAGE, CHECK_PAGE = "index.html", "check.html"
+CHECK_PAGE = "check.html"
 _GENERATOR_TAG = b'<meta name="generator" content="repromatrix">'
-
-
-def files_of(page: Path) -> tuple[Path, Path, Path]:
-    return page, page.with_suffix(".json"), page.with_suffix(".schema.json")
 
 
 def is_free(page: Path) -> bool:

@@ -4,7 +4,7 @@
 #include <search.h>
 #include <stdlib.h>
 
-/* ---- Fatbins, as predict/fatbin.py reads them too ---- */
+/* ---- Fatbins, as predict/scan.py reads them too ---- */
 
 typedef struct {
     uint32_t magic;

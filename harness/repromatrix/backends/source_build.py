@@ -1,0 +1,236 @@
+"""Runs the code of source packages for uv: in a container, or else with clean variables."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from repromatrix.backends import AUTO, SYSTEM_PATH, Reaper
+from repromatrix.backends.base import Backend, Launch
+from repromatrix.backends.processes import OWNER_VARIABLE, user_name
+from repromatrix.backends.registry import Backends
+from repromatrix.disk.files import remove_tree, write_durably
+from repromatrix.environments import build_tools
+from repromatrix.environments.sources import versioning_checkout
+from repromatrix.errors import HarnessError, ReproMatrixError
+from repromatrix.model import Mount
+from repromatrix.packages import offline
+
+# One call of a build backend, which PEP 517 names a hook.
+
+
+@dataclass(frozen=True)
+class Hook:
+    """Describes one call of a build backend."""
+
+    script: str  # uv's code, which makes the call and writes down its result
+    tree: Path  # the package's source
+    venv: Path  # holds the package's build requirements
+    python: Path  # the real one, in the environment's prefix
+    scratch: Path
+    projects: dict[str, str]  # the local projects, by the name of the folder that has the copy
+
+    @property
+    def command(self) -> list[str]:
+        return [str(self.venv / "bin" / "python"), "-c", self.script]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Like a cell, a build gets none of the user's."""
+        variables = {
+            "PATH": f"{self.venv / 'bin'}:{self.python.parent}:{SYSTEM_PATH}",
+            "VIRTUAL_ENV": str(self.venv),
+            "LANG": "C.UTF-8",
+            "USER": user_name(),
+            "HOME": str(self.scratch / "home"),
+            "TMPDIR": str(self.scratch / "tmp"),
+            OWNER_VARIABLE: os.environ.get(OWNER_VARIABLE, self.scratch.name),
+        }
+        if offline.enabled:
+            variables["PIP_NO_INDEX"] = "1"  # an old setup.py may start pip itself
+        return variables
+
+
+# Running a build backend where it has its source and its tools, and nothing else of this host.
+
+
+_IN_UV_CACHE = re.compile(r"(sdists-v\d+/.+?/src|git-v\d+/checkouts/[^/]+/[^/]+)/")
+_NAME_A_FILE = ("build_wheel.txt", "prepare_metadata_for_build_wheel.txt")
+_HINT = (
+    "repromatrix: this build ran in a container, without the network or this host's libraries. "
+    "If it needs them and you trust it, use --backend local."
+)
+
+
+def isolating_backend(asked: str, hook: Hook) -> Backend | None:
+    """Return the backend for `--backend`, unless what it starts can reach this host anyway."""
+    backends = Backends(Reaper(hook.variables[OWNER_VARIABLE], hook.scratch))
+    backend = backends[backends.first_that_works() if asked == AUTO else asked]
+    return None if backend.sees_host else backend
+
+
+def run_isolated(backend: Backend, hook: Hook) -> int:
+    """Return the exit status. A build that calls a tool which the image lacks restarts with it."""
+    outputs, installed = [hook.venv, *_wheel_folders(hook)], _installed(hook.venv)
+    missing = build_tools.MissingTools(hook.scratch)
+    mounts = _source_mounts(hook)
+    for path in (*outputs, hook.scratch / "home", hook.scratch / "tmp", missing.calls):
+        mounts.append(Mount(path=str(path), writable=True))
+    # The build requirements are hard links into the cache, which other environments share.
+    for path in (*installed, missing.folder):
+        mounts.append(Mount(path=str(path)))
+
+    tools: list[Path] = []
+    with contextlib.ExitStack() as held:
+        while (status := _attempt(backend, hook, mounts, tools, missing)) is None:
+            tools.append(held.enter_context(missing.fetch_called()))
+    for folder in outputs:
+        for path in folder.iterdir():
+            if path not in installed:
+                _require_inside(path, folder)
+    if status:
+        print(_HINT, file=sys.stderr)
+    return status
+
+
+def _attempt(
+    backend: Backend,
+    hook: Hook,
+    mounts: Sequence[Mount],
+    tools: Sequence[Path],
+    missing: build_tools.MissingTools,
+) -> int | None:
+    """Return None if the build was stopped for want of a tool."""
+    variables = hook.variables
+    folders = [variables["PATH"], *(prefix / "bin" for prefix in tools), missing.folder]
+    variables["PATH"] = ":".join(map(str, folders))
+    for prefix in tools:
+        variables |= build_tools.variables_for(prefix)
+    owner = f"{variables[OWNER_VARIABLE]}-{hook.scratch.name}."
+    launch = Launch(hook.command, hook.tree, variables | {OWNER_VARIABLE: owner}, owner, mounts)
+
+    def write(chunk: bytes, is_stdout: bool) -> None:
+        (sys.stdout if is_stdout else sys.stderr).buffer.write(chunk)
+
+    process = backend.start_build([hook.python.parents[1], *tools], launch, write)
+    with contextlib.closing(process):
+        while (status := process.wait(0.1)) is None and not missing.called():
+            pass
+    return status
+
+
+def _source_mounts(hook: Hook) -> list[Mount]:
+    root, history = _source_root(hook)
+    mounts = [Mount(path=str(path)) for path in history]
+    # A mount cannot be swapped for a link, which would move uv's next call to another folder.
+    for folder in (hook.tree, *hook.tree.parents):
+        if folder.is_relative_to(root):
+            mounts.append(Mount(path=str(folder), writable=True))
+    # uv runs git there later, on this host, and git runs what the repository's settings name.
+    if (root / ".git").is_dir() and not (root / ".git").is_symlink():
+        mounts.append(Mount(path=str(root / ".git")))
+    return mounts
+
+
+def _source_root(hook: Hook) -> tuple[Path, list[Path]]:
+    """Return the copy, archive or checkout that the package is in, and the history it may read."""
+    uv_cache = hook.venv.parents[1].resolve()
+    if found := _IN_UV_CACHE.match(f"{os.path.relpath(hook.tree, uv_cache)}/"):
+        return uv_cache / found[1], []
+    for folder in reversed(hook.tree.parents):
+        if project := hook.projects.get(folder.name):
+            checkout = versioning_checkout(Path(project))
+            top = folder / hook.tree.relative_to(folder).parts[0]
+            return top, checkout.history() if checkout else []
+    raise HarnessError(
+        f"a package requires the folder {hook.tree}, which the stack does not name. "
+        "List it in 'packages', and require it by its name."
+    )
+
+
+def _wheel_folders(hook: Hook) -> list[Path]:
+    """uv makes a folder for the wheel beside the virtual environment, and names it in the call."""
+    names = re.findall(r'backend\.build_wheel\([^\n]*?/(\.tmp\w+)"', hook.script)
+    return [hook.venv.parent / name for name in names]
+
+
+def _installed(venv: Path) -> list[Path]:
+    """List what uv has put in the virtual environment, apart from its folder for metadata."""
+    paths = []
+    for path in venv.iterdir():
+        if not (path.is_symlink() or path.name == "metadata_directory"):
+            paths.append(path)
+    return paths
+
+
+def _require_inside(path: Path, folder: Path) -> None:
+    """uv reads and moves what a build leaves, so none of that may lead to this host's files."""
+    target = None
+    if path.is_symlink():
+        target = path
+    elif path.is_dir():
+        for child in path.iterdir():
+            _require_inside(child, folder)
+    elif path.name in _NAME_A_FILE and path.is_file():
+        target = folder / path.read_text("utf-8", "replace")
+    if target and not Path(os.path.realpath(target)).is_relative_to(folder.resolve()):
+        raise HarnessError(f"its {path.name} leads out of the build's folder. Do not trust it.")
+
+
+# The program that runs one call of a source package's build backend, in uv's stead.
+#
+# `environments/launcher.py` starts it. It imports little, since a build calls it several times.
+
+
+def _run(hook: Hook, backend: str) -> int:
+    if backend != "local" and (isolating := isolating_backend(backend, hook)):
+        return run_isolated(isolating, hook)
+    return subprocess.call(hook.command, cwd=hook.tree, env=hook.variables)
+
+
+@contextlib.contextmanager
+def _with_real_python(hook: Hook) -> Iterator[None]:
+    """The build's own processes start the real Python. uv's next call must come here again."""
+    link = hook.venv / "bin" / "python"
+    launcher = link.readlink()
+    settings = f"home = {hook.python.parent}\ninclude-system-site-packages = false\n"
+    write_durably(hook.venv / "pyvenv.cfg", os.fsencode(settings))
+    link.unlink()
+    link.symlink_to(hook.python)
+    try:
+        yield
+    finally:
+        link.unlink()
+        link.symlink_to(launcher)
+
+
+def _main(venv_python: str, tree: str, script: str) -> int:
+    settings = json.loads(os.environ["REPROMATRIX_BUILD"])
+    offline.enabled = settings["offline"]
+    # Beside the error file, so that it goes when uv has ended, however this process did.
+    error_file = Path(settings["error"])
+    scratch = Path(tempfile.mkdtemp(prefix="build-", dir=error_file.parent)).resolve()
+    venv, python = Path(venv_python).parents[1], Path(settings["python"])
+    hook = Hook(script, Path(tree), venv, python, scratch, settings["projects"])
+    try:
+        for name in ("home", "tmp"):
+            (scratch / name).mkdir()
+        with _with_real_python(hook):
+            return _run(hook, settings["backend"])
+    except KeyboardInterrupt:
+        return 130
+    except (ReproMatrixError, OSError) as error:
+        error_file.write_text(f"A source package could not be built: {error}", "utf-8")
+        return 1
+    finally:
+        remove_tree(scratch)
+
+
+if __name__ == "__main__":
+    sys.exit(_main(*sys.argv[1:]))

@@ -1,1 +1,0 @@
-"""Runs the code of source packages for uv: in a container, or else with clean variables."""

@@ -1,0 +1,147 @@
+"""`clean`: remove old runs, and environments, images and downloads that nobody uses."""
+
+import contextlib
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from repromatrix.backends import pruning
+from repromatrix.backends.reaper import reaping
+from repromatrix.backends.registry import Backends
+from repromatrix.cli.options import DEFAULT_MATRIX, MatrixOption, ResultsOption, open_store
+from repromatrix.disk.filelock import try_lock
+from repromatrix.disk.files import own_dir
+from repromatrix.environments import cache
+from repromatrix.store.runs import Store, own_files, remove_run
+from repromatrix.util.text import count
+from repromatrix.util.units import format_size
+
+DAY = 86_400
+# The folders in `own_dir()` whose files can be made again, and so are removed by their age.
+_CACHED = ("history", "bisect", "checked")
+
+
+@dataclass(frozen=True)
+class _Removable:
+    """Lists what `clean` has found to remove."""
+
+    runs: list[Path]
+    environments: list[Path]
+    images: dict[Path, list[str]]  # by the environment that each was built from
+    downloads: list[Path]
+    cached: list[Path]  # what history and bisect keep in the cache, and can work out again
+
+
+def command(
+    file: MatrixOption = DEFAULT_MATRIX,
+    results: ResultsOption = None,
+    keep: Annotated[int, typer.Option(min=0, metavar="N", help="Keep the newest N runs.")] = 30,
+    days: Annotated[
+        float, typer.Option(min=0, metavar="N", help="Keep environments used in the last N days.")
+    ] = 14,
+    yes: Annotated[bool, typer.Option("--yes", help="Remove them without asking.")] = False,
+) -> None:
+    """List old runs and unused environments and images, and ask before removing them."""
+    with reaping() as reaper:
+        backends = Backends(reaper)
+        found = _find(open_store(file, results), keep, time.time() - days * DAY, backends)
+        if not (found.runs or found.environments or found.downloads or found.images):
+            print(
+                f"Nothing to remove, beyond the newest {count(keep, 'run')} and {days:g} days' use."
+            )
+            return
+        _list(found)
+        if not (yes or _confirm()):
+            print("Nothing was removed. Add --yes to remove these.")
+            return
+        for spared in _remove(found, backends):
+            print(f"Kept, because a run has started using it: {spared}")
+        print("Removed.")
+
+
+def _find(store: Store, keep: int, cutoff: float, backends: Backends) -> _Removable:
+    old_runs = _old_runs(store, keep)
+    for search in store.searches.glob("2*"):
+        if own_files(search) and search.stat().st_mtime < cutoff:
+            old_runs.append(search)
+    images = {prefix: tags for backend in backends for prefix, tags in backend.images().items()}
+    unused = [
+        prefix
+        for prefix in dict.fromkeys([*cache.prefixes(), *images])
+        if cache.last_used(prefix) < cutoff and _is_free(cache.if_unused(prefix.name))
+    ]
+    cached = (path for kind in _CACHED for path in own_dir().glob(f"{kind}/*"))
+    no_build_is_running = _is_free(cache.if_unused(cache.DOWNLOADS))
+    return _Removable(
+        runs=[run for run in old_runs if _is_free(try_lock(run))],
+        environments=[prefix for prefix in unused if cache.is_ours(prefix)],
+        images={prefix: images[prefix] for prefix in unused if prefix in images},
+        downloads=cache.unneeded_downloads(unused) if no_build_is_running else [],
+        cached=[path for path in cached if path.stat().st_mtime < cutoff],
+    )
+
+
+def _old_runs(store: Store, keep: int) -> list[Path]:
+    """Each matrix file keeps its own newest runs. Those of files that are gone count as one's."""
+    old, newer = [], Counter[Path | None]()
+    for run in reversed(store.run_ids()):
+        folder = store.root / "runs" / run
+        if own_files(folder):
+            matrix = next(filter(Path.exists, store.matrix_paths(folder.name)), None)
+            if newer[matrix] >= keep:
+                old.append(folder)
+            newer[matrix] += 1
+    return old[::-1]
+
+
+def _is_free(lock: contextlib.AbstractContextManager[bool]) -> bool:
+    with lock as taken:
+        return taken
+
+
+def _remove(found: _Removable, backends: Backends) -> Iterator[Path]:
+    """Yield what is left in place, because a run has begun to use it meanwhile."""
+    for run in found.runs:
+        with try_lock(run) as taken:
+            if taken:
+                remove_run(run)
+            else:
+                yield run
+    for prefix in dict.fromkeys([*found.environments, *found.images]):
+        if not pruning.remove_environment(prefix, backends):
+            yield prefix
+    if found.downloads:
+        pruning.remove_downloads()
+    for path in found.cached:
+        path.unlink(missing_ok=True)
+
+
+def _list(found: _Removable) -> None:
+    print("To remove:")
+    for run in found.runs:
+        print(f"  run          {run}")
+    for prefix in found.environments:
+        when = cache.last_used(prefix)
+        used = f"last used on {date.fromtimestamp(when)}" if when else "half built"
+        print(f"  environment  {prefix}, {used}")
+    for tag in (tag for tags in found.images.values() for tag in tags):
+        print(f"  image        {tag}")
+    if found.downloads:
+        print(f"  downloads    {count(len(found.downloads), 'package')} that no environment needs")
+    images = ", and the images' space" if found.images else ""
+    freed = cache.bytes_freed([*found.runs, *found.environments, *found.downloads])
+    print(f"That frees {format_size(freed)}{images}.", flush=True)
+
+
+def _confirm() -> bool:
+    try:
+        return sys.stdin.isatty() and input("Remove them? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False

@@ -1,0 +1,129 @@
+"""`doctor`: show what this host can run, what is missing, and how to fix it."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from more_itertools import map_reduce
+from rich.table import Table
+from rich.text import Text
+
+from repromatrix.backends.base import Diagnosis
+from repromatrix.backends.reaper import reaping
+from repromatrix.backends.registry import Backends
+from repromatrix.cli.console import console_for
+from repromatrix.cli.options import JsonOption, ResultsOption, existing_matrix, open_store
+from repromatrix.disk.filelock import has_locks
+from repromatrix.disk.files import cache_dir
+from repromatrix.environments.provider import open_matrix
+from repromatrix.hardware import gpus
+from repromatrix.hardware.inventory import inventory, refusal
+from repromatrix.model import Plan, Target
+from repromatrix.util.text import count, one_line
+from repromatrix.util.units import format_size
+
+ENOUGH_DISK = 20 << 30  # a CUDA environment takes 2 to 6 GB, and as much again as an image
+_MARKS = {True: ("ok", "green"), False: ("lacks", "bold yellow"), None: ("untried", "dim")}
+
+
+def command(
+    file: Annotated[
+        Path | None,
+        typer.Option("-f", "--file", metavar="MATRIX", help="Also check this matrix's targets."),
+    ] = None,
+    results: ResultsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what this host can run, what it lacks, and how to get it."""
+    matrix_path = existing_matrix(file)
+    plan = open_matrix(matrix_path)[0].plan if matrix_path else None
+    diagnoses = list(_examine(plan, results or open_store(file, None).root))
+    if as_json:
+        print(json.dumps({"findings": list(map(dataclasses.asdict, diagnoses))}, indent=1))
+        return
+    grid = Table.grid(padding=(0, 2))
+    for diagnosis in diagnoses:
+        detail = Text(one_line(diagnosis.detail), overflow="fold")
+        if diagnosis.fix:
+            detail.append(f"\nFix: {one_line(diagnosis.fix)}", "cyan")
+        grid.add_row(Text(diagnosis.topic, "bold"), Text(*_MARKS[diagnosis.ok]), detail)
+    console_for(sys.stdout).print(grid)
+    if not matrix_path:
+        print("There is no matrix file here, so no targets were tried. Name one with -f.")
+
+
+def _examine(plan: Plan | None, results: Path) -> Iterator[Diagnosis]:
+    if sys.platform != "linux" or not has_locks():
+        fix = "Use a Linux host, a container or WSL. `report`, `explain` and `check` work here."
+        yield Diagnosis("system", False, "Running cells needs Linux", fix)
+        return
+    yield from _gpus()
+    places = {cache_dir(): "set REPROMATRIX_CACHE", results: "name one with --results"}
+    with reaping() as reaper:
+        for backend in Backends(reaper):
+            yield from backend.diagnose()
+            places |= backend.disks()
+    yield from _disks(places)
+    if plan:
+        yield from _targets(plan)
+
+
+def _gpus() -> Iterator[Diagnosis]:
+    found = inventory()
+    if found.driver:
+        yield Diagnosis("driver", True, found.driver)
+    if found.fault:
+        yield Diagnosis("driver", False, found.fault, "Run nvidia-smi; if it fails too, reboot.")
+    for gpu, number in Counter((g.name, g.capability, g.memory) for g in found.gpus).items():
+        capability = f"sm_{gpu[1]}, " if gpu[1] else ""
+        yield Diagnosis("gpu", True, f"{number} x {gpu[0]} ({capability}{format_size(gpu[2])})")
+    if not found.gpus and not found.fault:
+        fix = (
+            "Unset CUDA_VISIBLE_DEVICES, or name whole GPUs in it."
+            if "CUDA_VISIBLE_DEVICES" in found.absence
+            else "Use a GPU that is not in MIG mode."
+            if "MIG" in found.absence
+            else "If it has a card, install NVIDIA's driver. Otherwise GPU cells are predicted "
+            "here, and measured on a host that has one."
+        )
+        yield Diagnosis("gpu", False, found.absence, fix)
+
+
+def _disks(places: dict[Path, str]) -> Iterator[Diagnosis]:
+    devices = set()
+    for path, move in places.items():
+        with contextlib.suppress(OSError):  # we may not be allowed to read Docker's folder
+            existing = next(p for p in (path.absolute(), *path.absolute().parents) if p.exists())
+            if (device := existing.stat().st_dev) not in devices:
+                devices.add(device)
+                free = shutil.disk_usage(existing).free
+                fix = None if free >= ENOUGH_DISK else f"Free some, or for a larger disk {move}."
+                yield Diagnosis("disk", not fix, f"{format_size(free)} free at {path}", fix)
+
+
+def _targets(plan: Plan) -> Iterator[Diagnosis]:
+    cells = map_reduce(plan.cells, lambda cell: cell.target)
+    for name in (name for name in plan.targets if name in cells):
+        reasons, topic = Counter(refusal(plan, cell) for cell in cells[name]), f"target {name}"
+        if why := next(filter(None, reasons), None):
+            detail = f"serves {reasons[None]} of {count(reasons.total(), 'cell')}: {why}"
+            yield Diagnosis(topic, False, detail, _fix_for(plan.targets[name], why))
+        else:
+            yield Diagnosis(topic, True, f"serves its {count(reasons.total(), 'cell')}")
+
+
+def _fix_for(target: Target, why: str) -> str:
+    assert target.gpu
+    if "GPUs, and this host has" in why:
+        return "Run those cells on a host with more GPUs of one model."
+    if any(gpus.matches(target.gpu, g.name, g.capability, g.memory) for g in inventory().gpus):
+        return f"Install driver {target.driver}, or change the target. A container cannot."
+    driver = f" and driver {target.driver}" if target.driver else ""
+    return f"Run it on a host with {'a GPU' if target.gpu == 'any' else target.gpu}{driver}."

@@ -1,0 +1,109 @@
+"""`find`: search for a Python and versions on which a script passes."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from repromatrix.cli.check import hardware_for
+from repromatrix.cli.console import showing_progress
+from repromatrix.cli.options import (
+    DEFAULT_BACKEND,
+    DEFAULT_MATRIX,
+    BackendOption,
+    JsonOption,
+    MatrixOption,
+    ResultsOption,
+    WhereOption,
+    open_store,
+)
+from repromatrix.environments.provider import open_matrix
+from repromatrix.errors import UsageError
+from repromatrix.hardware.inventory import inventory
+from repromatrix.matrix.scripts import is_python
+from repromatrix.model import Target
+from repromatrix.predict.rules import Hardware
+from repromatrix.run.worker import start_worker
+from repromatrix.store.runs import new_run_id
+from repromatrix.tools.bisect.trials import TrialRunner
+from repromatrix.tools.find.attempts import AttemptRunner, GpuBuilds
+from repromatrix.tools.find.search import Finder, render
+from repromatrix.tools.find.subject import case_subject, script_subject
+from repromatrix.util.text import count
+
+
+def command(
+    name: Annotated[
+        str, typer.Argument(metavar="SCRIPT|CASE", help="A script, a notebook, or a case's name.")
+    ],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ARGS]", help="The script's own arguments.")
+    ] = None,
+    requirements: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="More packages. Its pins and bounds are kept."),
+    ] = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Keep to builds that load on this GPU.")
+    ] = None,
+    driver: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="That GPU's driver.")
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(min=1, metavar="SECONDS", help="For each run. [default: the case's, or 600]"),
+    ] = None,
+    file: MatrixOption = DEFAULT_MATRIX,
+    results: ResultsOption = None,
+    where: WhereOption = None,
+    backend: BackendOption = DEFAULT_BACKEND,
+    as_json: JsonOption = False,
+) -> None:
+    """Search for a Python and versions on which a script passes, and print them as requirements."""
+    hardware, store = _hardware(gpu, driver), open_store(file, results)
+    given = (arguments or [], requirements)
+    if Path(name).is_file() or is_python(name) or not file.exists():
+        subject = script_subject(Path(name), *given, _target(hardware), store.root, backend.value)
+    else:
+        matrix, _ = open_matrix(file)
+        subject = case_subject(matrix, name, where or [], *given, store.root, backend.value)
+    if timeout:
+        case = subject.spec.case.model_copy(update={"timeout": timeout})
+        subject = replace(subject, spec=replace(subject.spec, case=case))
+
+    logs, builds = store.searches / new_run_id() / "logs", GpuBuilds(hardware)
+    with showing_progress() as progress, start_worker(progress) as worker:
+        attempts = AttemptRunner(subject, TrialRunner(worker, logs, progress), builds)
+        found = Finder(attempts).run()
+    found.add_predictions(builds)
+    found.notes += subject.remarks
+
+    tried = f"Tried {count(attempts.runs, 'environment')}."
+    facts = [tried + f" Logs: {logs}" * logs.is_dir()]
+    print(file=sys.stderr, flush=True)
+    (sys.stderr if as_json else sys.stdout).write(render(found, name, facts))
+    if as_json:
+        print(json.dumps(found.document(attempts.runs), indent=1))
+    raise typer.Exit(0 if found.attempt.passed else 1)
+
+
+def _hardware(gpu: str | None, driver: str | None) -> Hardware | None:
+    if not (gpu or driver):
+        return None
+    if not (gpu or inventory().gpus):
+        raise UsageError("--driver needs --gpu too, since this host has no GPU.")
+    hardware, *others = hardware_for([gpu] if gpu else [], [driver] if driver else [])
+    if gpu and others:
+        raise UsageError(f"--gpu {gpu}: name one GPU.")
+    if hardware.conflict:
+        raise UsageError(hardware.conflict)
+    return hardware
+
+
+def _target(hardware: Hardware | None) -> Target:
+    """Run on that GPU if this host has it, and else on the CPU."""
+    target = hardware and Target(name="gpu", gpu=hardware.gpu, driver=hardware.driver)
+    return target if target and inventory().serve(target, 1)[0] else Target(name="cpu")

@@ -1,0 +1,108 @@
+"""`report`: print the table of a stored run."""
+
+import io
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Annotated, Literal, TextIO
+
+import typer
+
+from repromatrix.cli.console import console_for
+from repromatrix.cli.options import (
+    JsonOption,
+    RequireOption,
+    ResultsOption,
+    existing_matrix,
+    open_store,
+)
+from repromatrix.errors import UsageError
+from repromatrix.report import terminal
+from repromatrix.report.page.publish import is_free, publish
+from repromatrix.results.history import with_history
+from repromatrix.results.merge import MatrixStore
+from repromatrix.results.table import Table, load_table
+from repromatrix.store.runs import PAGE
+
+_RENDERERS = {
+    "json": "as_json:render",
+    "markdown": "markdown:render",
+    "csv": "as_csv:render",
+    "junit": "junit:render",
+    "junit-strict": "junit:render_strict",
+    "html": "page.render:render",
+}
+
+
+def command(
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "-f",
+            "--file",
+            metavar="MATRIX",
+            help="Show this file's run, by its tolerances and expectations.",
+        ),
+    ] = None,
+    results: ResultsOption = None,
+    run: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ID", help="The run to show. Repeat it to merge runs. [default: the latest]"
+        ),
+    ] = None,
+    require: RequireOption = None,
+    format: Literal[
+        "terminal", "markdown", "html", "csv", "junit", "junit-strict", "json"
+    ] = "terminal",
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="PATH",
+            help="Write to this file; for html, a file or a folder.",
+        ),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print the table of a stored run."""
+    store = open_store(file, results)
+    runs = run or [store.latest()]
+    rules = existing_matrix(file)
+    if not (isinstance(store, MatrixStore) and store.owns(runs[-1])):
+        # The run has its own history, and a file that was not named has no say in its verdict.
+        rules, paths = file, store.matrix_paths(runs[-1])
+        store = MatrixStore(store.root, paths[-1]) if paths else store
+    table = load_table(store, runs, matrix_path=rules, require=require or [])
+    emit(with_history(table, store, runs), "json" if as_json else format, output)
+    raise typer.Exit(table.exit_status)
+
+
+def emit(table: Table, format: str, output: Path | None) -> None:
+    if output is None:
+        if format.startswith(("html", "junit")) and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # the encoding they declare
+        _write(table, format, sys.stdout)
+        return
+    try:
+        if format == "html":
+            if (page := output / PAGE).is_file() and not is_free(page):
+                raise UsageError(
+                    f"-o {output}: the page would replace {page}, which repromatrix did not write. "
+                    "Name another folder, or a file."
+                )
+            print(f"The page: {publish(table, output)}", file=sys.stderr)
+            return
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with output.open("w", encoding="utf-8", errors="replace") as file:
+            _write(table, format, file)
+    except (IsADirectoryError, NotADirectoryError, FileExistsError, PermissionError) as error:
+        raise UsageError(f"-o {output}: {error.strerror}. Name a file to write.") from None
+
+
+def _write(table: Table, format: str, file: TextIO) -> None:
+    if format == "terminal":
+        terminal.show(table, console_for(file))
+    else:
+        file.write(pkgutil.resolve_name(f"repromatrix.report.{_RENDERERS[format]}")(table))

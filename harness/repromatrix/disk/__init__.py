@@ -1,0 +1,1 @@
+"""Files: reading and writing them, locking them, and which of them belong to a project."""

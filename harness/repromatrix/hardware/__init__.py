@@ -1,0 +1,1 @@
+"""GPUs and drivers: what each supports, and which this host has."""

@@ -1,0 +1,137 @@
+"""Matching GPU names such as `T4`, `Tesla T4`, `sm_75` and `any`, and looking up GPU models."""
+
+import math
+import re
+from functools import cache
+
+from repromatrix.disk.files import load_data
+
+_BRANDS = {"nvidia", "tesla", "geforce"}
+# These words name a different product: an RTX 2080 is not an RTX 2080 Ti.
+_EDITIONS = {"ti", "super", "laptop", "embedded", "ada", "pro"}
+_SIZE = re.compile(r"(\d+)gb")
+# A part of a card: a MIG instance such as `1g.5gb`, or a virtual GPU such as `L4-3Q`.
+_PART = re.compile(r"\b\dg\.(\d+)gb\b|-(\d+)[qc]$")
+_RESERVED = 0.1  # of its nominal memory, the most that a card keeps for ECC and the driver
+
+
+@cache
+def _words(name: str) -> tuple[str, ...]:
+    spaced = re.sub(r"(?<=[rg]tx)(?=\d)|(?<=\d)(?=ti\b|super\b)", " ", name.lower())
+    return tuple(word for word in re.findall(r"[a-z0-9]+", spaced) if word not in _BRANDS)
+
+
+@cache
+def _terms(name: str) -> frozenset[str]:
+    """Return a name's words, with one spelling for a size and one for a laptop's card."""
+    text = re.sub(r"(?<=\d) ?gi?b\b", "gb", " ".join(_words(name)))
+    return frozenset(re.sub(r"\b(mobile|notebook)\b", "laptop", text).split())
+
+
+@cache
+def _known_as(name: str) -> frozenset[str]:
+    plain, others = " ".join(_words(name)), load_data("gpus.yaml")["also_called"]
+    return _terms(name).union(*(w.split() for text, w in others.items() if re.search(text, plain)))
+
+
+def _has_words(name: str, needs: frozenset[str]) -> bool:
+    has = _known_as(name)
+    return bool(needs) and needs <= has and has & _EDITIONS == needs & _EDITIONS
+
+
+def _stated_size(name: str) -> int | None:
+    return min((int(size[1]) for size in map(_SIZE.fullmatch, _terms(name)) if size), default=None)
+
+
+def is_model(name: str, wanted: str, memory: int | None = None) -> bool:
+    """Check whether a card is of the `wanted` model. An A100-SXM4-80GB is an A100, not an A10.
+
+    A size that the card's name lacks is checked against its `memory`, or else its model's.
+    """
+    if _has_words(name, _terms(wanted)):
+        return True
+    size = _stated_size(wanted)
+    if size is None or not _has_words(name, _terms(wanted) - {f"{size}gb"}):
+        return False
+    sizes = (memory,) if memory else memory_sizes(name)
+    return bool(sizes) and all(math.isclose(has, size << 30, rel_tol=_RESERVED) for has in sizes)
+
+
+def parse_capability(text: str) -> int | None:
+    found = re.fullmatch(r"sm_?(\d{2,3})|(\d{1,2})\.(\d)", text.strip().lower())
+    return int("".join(filter(None, found.groups()))) if found else None
+
+
+def known_models() -> list[str]:
+    return list(load_data("gpus.yaml")["models"])
+
+
+def common_models() -> list[str]:
+    return list(load_data("gpus.yaml")["common"])
+
+
+@cache
+def model_of(name: str) -> str:
+    """Return `A100` for `NVIDIA A100-SXM4-80GB`. An unknown name is returned unchanged."""
+    # People say "a 3090", and "an A6000".
+    spellings = (f"RTX {name}", f"GTX {name}") if re.match(r"(?i)a?\d{4}", name) else (name,)
+    fitting = (m for m in known_models() if any(_has_words(s, _terms(m)) for s in spellings))
+    return max(fitting, key=lambda model: len(_terms(model)), default=name)
+
+
+def _model_row(name: str) -> list[int]:
+    return list(load_data("gpus.yaml")["models"].get(model_of(name), ()))
+
+
+@cache
+def capability_of(name: str) -> int | None:
+    plain = " ".join(_words(name))
+    families = (
+        number
+        for text, number in load_data("gpus.yaml")["families"].items()
+        if re.search(text, plain)
+    )
+    return parse_capability(name) or next(iter(_model_row(name)), None) or next(families, None)
+
+
+@cache
+def memory_sizes(name: str) -> tuple[int, ...]:
+    """Return the memory sizes that this card is sold with, in bytes, smallest first."""
+    if part := _PART.search(name.lower()):
+        return (int(part[1] or part[2]) << 30,)
+    stated = _stated_size(name)
+    for card, size in load_data("gpus.yaml")["memory"].items():
+        if _has_words(name, _terms(card)) and stated in (None, _stated_size(card)):
+            return (size << 30,)
+    return tuple(size << 30 for size in ([stated] if stated else _model_row(name)[1:]))
+
+
+def aws_gpu(instance: str) -> str | None:
+    """Return the GPU model of an AWS instance type such as `g4dn.xlarge` or `ml.p3.2xlarge`."""
+    models: dict[str, str] = load_data("gpus.yaml")["aws"]
+    return models.get(instance.strip().lower().removeprefix("ml.").partition(".")[0])
+
+
+def usual_host(name: str) -> str:
+    """Return the CPU architecture of the hosts that have this GPU or AWS instance type."""
+    name = aws_gpu(name) or name
+    is_jetson = capability_of(name) in load_data("cuda.yaml")["tegra"]
+    on_arm = re.search(load_data("gpus.yaml")["on_arm"], " ".join(_words(name)))
+    return "aarch64" if is_jetson or on_arm else "x86_64"
+
+
+def matches(
+    wanted: str, name: str | None, capability: int | None = None, memory: int | None = None
+) -> bool:
+    """Whether a GPU is the wanted one. A `name` of None is the CPU."""
+    if wanted.lower() == "none" or name is None:
+        return wanted.lower() == "none" and name is None
+    if wanted.lower() == "any":
+        return True
+    if (number := parse_capability(wanted)) is not None:
+        return number == (capability or capability_of(name))
+    return is_model(name, wanted, memory)
+
+
+def slug(name: str) -> str:
+    return "-".join(_words(name)) or "gpu"

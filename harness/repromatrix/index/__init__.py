@@ -1,1 +1,0 @@
-"""The package index: where it is, and the releases and files on it."""

@@ -1,0 +1,1 @@
+"""Python packages: the frameworks that we know, and the releases on the package index."""

@@ -1,0 +1,212 @@
+"""Two stored cells side by side: what differed, and how far each record moved."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from repromatrix.compare.judge import TraceJudge
+from repromatrix.compare.records import Tolerance, compare, series_errors
+from repromatrix.errors import HarnessError
+from repromatrix.matrix.where import find_id
+from repromatrix.model import MEASURED, Cell, Divergence, Plan, Result
+from repromatrix.results.merge import merge, what_changed, with_current_rules
+from repromatrix.store.records import Records, read_stored
+from repromatrix.store.runs import Shard, Store
+
+Differences = dict[str, tuple[str | None, str | None]]
+
+
+@dataclass(frozen=True)
+class StoredCell:
+    """Holds a cell's newest measurement, with its records."""
+
+    run: str
+    plan: Plan
+    cell: Cell
+    result: Result
+    repeats: tuple[Records, ...]
+    shard: Shard  # the run's newest command, for whose files the result holds
+
+    @property
+    def records(self) -> Records:
+        return self.repeats[0] if self.repeats else Records()
+
+
+@dataclass(frozen=True)
+class StepRow:
+    """Holds one step's error between the two cells."""
+
+    name: str
+    step: int
+    rel_l2: float
+    max_abs: float
+    tolerance: float
+    is_past: bool
+    noise: tuple[float | None, float | None]  # each cell's own, where it was repeated
+    retyped: tuple[str, str] | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Holds all that differs between two cells, of which the first is the reference."""
+
+    cells: tuple[StoredCell, StoredCell]
+    differences: dict[str, Differences]  # by section
+    rows: Sequence[StepRow]  # the steps that both cells have, in the second's order
+    divergence: Divergence | None
+    why: str = ""  # what the traces and the settings add to the verdict on the records
+
+    @property
+    def edited(self) -> str | None:
+        """Name what was edited between the two cells' runs, and could have moved their numbers."""
+        first, second = self.cells
+        return what_changed(first.shard, second.shard, second.cell.case)
+
+    @property
+    def first_past(self) -> StepRow | None:
+        return next((row for row in self.rows if row.is_past), None)
+
+    def document(self) -> dict[str, Any]:
+        cells = [
+            {"id": c.cell.id, "run": c.run}
+            | c.result.model_dump(include={"status", "cause", "evidence", "log"})
+            for c in self.cells
+        ]
+        records = [
+            {
+                "name": row.name,
+                "step": row.step,
+                "rel_l2": _finite(row.rel_l2),
+                "max_abs": _finite(row.max_abs),
+                "tolerance": row.tolerance,
+                "past_tolerance": row.is_past,
+                "noise": list(map(_finite, row.noise)),
+            }
+            for row in self.rows
+        ]
+        divergence = self.divergence and self.divergence.model_dump()
+        found = {"records": records, "divergence": divergence, "edited": self.edited}
+        return {"cells": cells, **self.differences, **found}
+
+
+def differing(old: dict[str, str], new: dict[str, str]) -> Differences:
+    names = sorted(name for name in old | new if old.get(name) != new.get(name))
+    return {name: (old.get(name), new.get(name)) for name in names}
+
+
+def compare_cells(store: Store, names: tuple[str, str], matrix_path: Path | None) -> Comparison:
+    first, second = (_newest(store, name) for name in names)
+    rules = with_current_rules(second.plan, matrix_path) if matrix_path else second.plan
+    tolerance, ignore = (
+        rules.cases[second.cell.case].tolerance,
+        rules.cases[second.cell.case].ignore,
+    )
+    ours, theirs = _sections(first), _sections(second)
+    noises = _noise(first, tolerance), _noise(second, tolerance)
+    columns = ["offset", "step", "rel_l2", "max_abs", "tolerance", "past"]
+    by_offset = {}
+    for error in series_errors(second.records, first.records, tolerance, ignore):
+        for offset, step, rel_l2, max_abs, allowed, past in error.steps[columns].tolist():
+            noise = noises[0].get((error.label, step)), noises[1].get((error.label, step))
+            figures = rel_l2, max_abs, allowed
+            by_offset[offset, error.label] = StepRow(
+                error.label, step, *figures, past, noise, error.retyped
+            )
+    rows = [by_offset[key] for key in sorted(by_offset)]
+    divergence, why = None, ""
+    if first.repeats or second.repeats or (first.result.traces and second.result.traces):
+        records = compare(second.records, first.records, tolerance, ignore)
+        found = TraceJudge(store.root).judge(records, second.result, first.result, tolerance)
+        why = (
+            (found.detail or "").replace(records.detail or "", "").replace("; ; ", "; ").strip("; ")
+        )
+        divergence = found.model_copy(update={"reference": first.cell.id})
+    differences = {section: differing(ours[section], theirs[section]) for section in ours}
+    return Comparison((first, second), differences, rows, divergence, why)
+
+
+def newest_result(store: Store, prefix: str) -> Result:
+    return _newest(store, prefix).result
+
+
+def _newest(store: Store, prefix: str) -> StoredCell:
+    """Find a cell's newest measurement. A prefix is resolved in the newest run that has it."""
+    store.latest()  # says so if there is no run at all
+    known: set[str] = set()
+    name, why = None, "no stored run has it"
+    for run in store.recent_runs():
+        stored = store.read(run)
+        if not stored.shards:
+            continue
+        merged = merge([stored])
+        plan = merged.plan
+        cells = {cell.id: cell for cell in plan.cells}
+        known |= cells.keys()
+        if name is None and any(candidate.startswith(prefix) for candidate in cells):
+            name = find_id(prefix, set(cells))
+        if name and (result := merged.results.get(name)):
+            if result.status in MEASURED:
+                repeats = tuple(
+                    _stored_records(store, result, n) for n in range(len(result.records))
+                )
+                return StoredCell(run, plan, cells[name], result, repeats, merged.shards[-1])
+            why = f"it is {result.status}: {(result.evidence or '').rstrip('.')}"
+            if result.simulation:
+                why = "it was only simulated, and a simulation computes no numbers"
+    name = name or find_id(prefix, known)
+    raise HarnessError(
+        f"{name} has not been measured: {why}. Run it with `repromatrix run --where id={name}`."
+    )
+
+
+def _stored_records(store: Store, result: Result, repeat: int) -> Records:
+    records = read_stored(store.root, result, repeat)
+    # A cell that died while recording leaves a torn file, which is no damage.
+    if not records.series or (result.status == "pass" and not records.whole):
+        path = store.root / result.records[repeat]
+        raise HarnessError(f"{path} is damaged or missing. Run its cell again.")
+    return records
+
+
+def _sections(stored: StoredCell) -> dict[str, dict[str, str]]:
+    cell, seen, plan = stored.cell, stored.result.observed, stored.plan
+    variant, case = plan.variants[cell.variant], plan.cases[cell.case]
+    sections: dict[str, dict[str, object]] = {
+        "packages": {"python": seen.python, "cuda": seen.cuda, **seen.packages},
+        "variables": {**variant.env},
+        "params": {name: param.text for name, param in cell.params.items()},
+        "hardware": {
+            "target": cell.target,
+            "gpu": seen.gpu and seen.gpu + " (emulated)" * stored.result.emulated,
+            "driver": seen.driver,
+            "cpu": seen.cpu,
+        },
+        "settings": {
+            "case": cell.case,
+            "backend": seen.backend,
+            "image": variant.image,
+            "interpreter": variant.interpreter,
+            "as_of": variant.as_of,
+            "threads": case.threads,
+            **seen.settings,
+        },
+    }
+    return {
+        section: {name: str(value) for name, value in facts.items() if value is not None}
+        for section, facts in sections.items()
+    }
+
+
+def _noise(stored: StoredCell, tolerance: Tolerance) -> dict[tuple[str, int], float]:
+    worst: dict[tuple[str, int], float] = {}
+    for repeat in stored.repeats[1:]:
+        for error in series_errors(repeat.named(), stored.records.named(), tolerance):
+            for step, rel_l2 in error.steps[["step", "rel_l2"]].tolist():
+                worst[error.label, step] = max(worst.get((error.label, step), 0.0), rel_l2)
+    return worst
+
+
+def _finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None

@@ -1,0 +1,107 @@
+"""`build`: making cells' environments ready without running them, and packing them in a bundle."""
+
+import contextlib
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from repromatrix.disk.files import cache_dir
+from repromatrix.environments.build import EnvironmentSpec, built_prefix
+from repromatrix.environments.bundle_writer import BundleWriter, writing_bundle
+from repromatrix.environments.cache import in_use
+from repromatrix.environments.lock import LockFile
+from repromatrix.environments.provider import environment_spec, remember_unavailable
+from repromatrix.environments.request import EnvironmentRequest, requests_of, snapshot_sources
+from repromatrix.errors import BuildFailedError, HarnessError, UnavailableError
+from repromatrix.matrix.load import Matrix
+from repromatrix.model import Cell
+from repromatrix.predict.wheels import known
+from repromatrix.run.gpu_wheels import read_gpu_wheels
+from repromatrix.run.scheduler import BUILDERS
+from repromatrix.run.spec import CellSpec, SpecFactory
+from repromatrix.run.worker import Worker
+from repromatrix.util.progress import Progress
+
+
+class Builder:
+    """Builds the environments of some cells, and keeps them from eviction until it is closed."""
+
+    def __init__(self, matrix: Matrix, lock: LockFile, worker: Worker, progress: Progress) -> None:
+        self._matrix, self._lock, self._worker, self._progress = matrix, lock, worker, progress
+        self._held = contextlib.ExitStack()
+        self._built: dict[str, EnvironmentSpec] = {}
+        self._unavailable: dict[str, str] = {}
+        self._images: dict[str, str] = {}  # the backend of each
+
+    def close(self) -> None:
+        self._held.close()
+
+    def build(
+        self, cells: Sequence[Cell], backend: str, results: Path
+    ) -> dict[str, Exception | None]:
+        """Return, by variant, what kept it from being built."""
+        plan, first = self._matrix.plan, {cell.variant: cell for cell in reversed(cells)}
+        requests = requests_of(plan, self._matrix.folder, set(first))
+        requests, _ = snapshot_sources(requests, self._worker.scratch / "sources")
+        specs = SpecFactory(self._matrix, first.values(), results)
+
+        def problem_with(key: str) -> Exception | None:
+            request = requests.get(key)
+            try:
+                chosen = self._worker.backends.choose(backend, plan.variants[key])
+                environment = environment_spec(self._lock, request, self._progress)
+                self._prepare(specs.make(first[key], environment, chosen))
+            except (HarnessError, UnavailableError) as error:
+                self._remember(request, error)
+                return error
+            self._remember(request, None)
+            return None
+
+        keys = [key for key in plan.variants if key in first]
+        # Not a `with`, which would wait for the builds after Ctrl-C.
+        problems = dict(
+            zip(keys, ThreadPoolExecutor(BUILDERS).map(problem_with, keys), strict=True)
+        )
+        self._lock.update(releases=plan.releases)
+        built = [cell for cell in cells if not problems[cell.variant]]
+        read_gpu_wheels(self._matrix, built, self._lock, self._progress)  # for offline predictions
+        return problems
+
+    def _prepare(self, spec: CellSpec) -> None:
+        if built := spec.environment:
+            self._held.enter_context(in_use(built.key))
+        with self._worker.prepared(spec) as prepared:
+            if prepared.runtime.image:
+                self._images[prepared.runtime.image] = prepared.backend.name
+        if built:
+            if built.locked.compilers:  # the host that runs it may lack what this one has
+                compilers = EnvironmentSpec.of_conda(built.request, built.locked.compilers)
+                self._held.enter_context(built_prefix(compilers))
+            self._built[built.request.key] = built
+
+    def _remember(self, request: EnvironmentRequest | None, error: Exception | None) -> None:
+        if request and not isinstance(error, HarnessError | BuildFailedError):
+            remember_unavailable(request, str(error) if error else None)
+            if error:
+                self._unavailable[request.key] = str(error)
+
+    def write_bundle(self, path: Path) -> None:
+        with writing_bundle(path) as writer:
+            writer.contents.releases.update(self._matrix.plan.releases)
+            writer.contents.unavailable.update(self._unavailable)
+            for key, built in self._built.items():
+                with self._progress.task(key, f"bundling {built.request.title}"):
+                    writer.add_environment(built)
+                    _add_scans(writer, built)
+            for name, backend in self._images.items():
+                with tempfile.TemporaryFile(dir=cache_dir()) as file:
+                    self._worker.backends[backend].save_image(name, file)
+                    writer.contents.images[name] = writer.add_file("image.tar", file)
+
+
+def _add_scans(writer: BundleWriter, built: EnvironmentSpec) -> None:
+    for package in built.locked.packages:
+        for filename, sha256 in package.files.items():
+            if wheel := known(sha256, filename):
+                writer.contents.scans[sha256] = wheel

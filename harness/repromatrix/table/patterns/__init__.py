@@ -1,1 +1,0 @@
-"""Finding the shortest selectors, with ranges, that tell some cells from the others."""

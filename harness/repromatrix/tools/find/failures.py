@@ -1,0 +1,149 @@
+"""What a failure says about the versions to try next."""
+
+import ast
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from repromatrix.packages.modules import is_from_python_2, providers_of, was_in_python_3
+from repromatrix.tools.bisect.frames import Frame, last_traceback, missing_module
+from repromatrix.tools.bisect.trials import Trial
+from repromatrix.tools.find.calendar import PYTHON
+
+DeadEnd = Literal[
+    "needs-data",
+    "needs-arguments",
+    "needs-network",
+    "needs-gpu",
+    "needs-python-2",
+    "unknown-module",
+    "timeout",
+    "out-of-memory",
+]
+
+_DEAD_END_OF_CAUSE: dict[str | None, DeadEnd] = {
+    "no-gpu": "needs-gpu",
+    "hang": "timeout",
+    "host-oom": "out-of-memory",
+    "gpu-oom": "out-of-memory",
+}
+_NETWORK = re.compile(
+    r"URLError|gaierror|ConnectionError|URL fetch failure|name resolution|Network is unreachable"
+    r"|Name or service not known|[Cc]ouldn't (connect to|reach)|Connection refused"
+)
+_NO_FILE = re.compile(
+    r"FileNotFoundError|No such file|[Uu]nable to open file|File .* does not exist"
+    r"|OSError: .* not found|Can't find model|^LookupError"
+)
+_INSTALLED_FILE = re.compile(r"site-packages|\.so\b")
+_USAGE = re.compile(r"(?i)\busage:|error: the following arguments are required")
+_UNDEFINED = re.compile(r"(?:NameError:|cannot import) name '(\w+)'")
+_QUOTED = re.compile(r"['`\"]([A-Za-z_][\w.]*)['`\"]")
+_MODULE = re.compile(r"(?:[Mm]odule|named|from) ['`\"]([\w.]+)")
+_API_ERRORS = ("ImportError", "ModuleNotFoundError", "AttributeError", "TypeError", "SyntaxError")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Holds what one failure shows."""
+
+    progress: tuple[int, ...]  # larger when the script got further
+    signature: object  # equal for two failures that are the same
+    suspects: tuple[str, ...] = ()  # installed packages, or `python`
+    missing: str | None = None  # a known package that is not installed
+    dead_end: DeadEnd | None = None  # something that no version would mend
+    may_be_a_bug: bool = False  # nothing in it speaks of an API or an installation
+    is_raised_by_user: bool = False
+
+
+def diagnose(trial: Trial, folder: Path) -> Diagnosis:
+    result, evidence = trial.result, trial.result.evidence or ""
+    if trial.lock is None or result.status == "unavailable":
+        return Diagnosis((-1,), "unavailable")
+    frames = last_traceback(trial.log)
+    own = [frame for frame in frames if frame.is_users]
+    passed = sum(test.status == "pass" for test in result.tests)
+    progress = (passed, *(frame.line for frame in own))
+    installed = trial.lock.versions()
+
+    absent = missing_module(evidence)
+    providers = providers_of(absent or "")
+    is_missing = providers and installed.keys().isdisjoint(providers)
+    modules = [*_MODULE.findall(evidence), *(frame.module or "" for frame in frames)]
+    suspects = _packages(modules, installed) or _packages(_used_at(own, folder), installed)
+    innermost = Path(frames[-1].file).name if frames else None
+    return Diagnosis(
+        progress,
+        (progress, result.exception or result.cause, innermost, _QUOTED.findall(evidence)[:1]),
+        suspects,
+        missing=providers[0] if is_missing else None,
+        dead_end=_dead_end(trial, frames, absent),
+        may_be_a_bug=result.cause in ("unknown", "nan") and result.exception not in _API_ERRORS,
+        is_raised_by_user=bool(frames) and frames[-1].is_users,
+    )
+
+
+def _dead_end(trial: Trial, frames: Sequence[Frame], absent: str | None) -> DeadEnd | None:
+    result, evidence = trial.result, trial.result.evidence or ""
+    if result.cause in _DEAD_END_OF_CAUSE:
+        return _DEAD_END_OF_CAUSE[result.cause]
+    if _NETWORK.search(evidence):
+        return "needs-network"
+    if _NO_FILE.search(evidence) and not _INSTALLED_FILE.search(evidence):
+        return "needs-data"
+    if not frames:
+        return "needs-arguments" if _USAGE.search(trial.log) else None
+    if not frames[-1].is_users:
+        return None
+    if result.exception == "EOFError" or (
+        result.exception in ("IndexError", "ValueError") and "argv" in frames[-1].code
+    ):
+        return "needs-arguments"
+    undefined = _UNDEFINED.search(evidence)
+    if is_from_python_2(absent or (undefined[1] if undefined else "")):
+        return "needs-python-2"
+    if absent and "." not in absent and not (providers_of(absent) or _is_pythons(absent)):
+        return "unknown-module"
+    return None
+
+
+def _is_pythons(module: str) -> bool:
+    top = module.partition(".")[0]
+    return top in sys.stdlib_module_names or was_in_python_3(top)
+
+
+def _packages(modules: Sequence[str], installed: dict[str, str]) -> tuple[str, ...]:
+    """Name the installed packages that provide these modules."""
+    names = []
+    for module in modules:
+        same_name = module.partition(".")[0].lower().replace("_", "-")
+        candidates = [PYTHON] if _is_pythons(module) else [*providers_of(module), same_name]
+        names += [name for name in candidates if name in installed][:1]
+    return tuple(dict.fromkeys(names))
+
+
+def _used_at(frames: Sequence[Frame], folder: Path) -> list[str]:
+    """List the modules whose names the failing line uses, for a wrong call has no frame there."""
+    if not frames:
+        return []
+    words = set(re.findall(r"\w+", frames[-1].code))
+    # The cell ran in a copy of the folder, so only the end of the path is the same.
+    parts = Path(frames[-1].file).parts
+    files = (folder.joinpath(*parts[start:]) for start in range(1, len(parts)))
+    source = next((file for file in (folder / frames[-1].file, *files) if file.is_file()), None)
+    return [module for name, module in _imported_names(source) if name in words] if source else []
+
+
+def _imported_names(source: Path) -> Iterator[tuple[str, str]]:
+    try:
+        tree = ast.parse(source.read_bytes())
+    except (SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            for alias in node.names:
+                module = getattr(node, "module", None) or alias.name
+                yield alias.asname or alias.name.partition(".")[0], module
