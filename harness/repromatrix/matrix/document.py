@@ -1,5 +1,7 @@
 """Reading YAML with every scalar as text (so `3.10` is never 3.1), and with line numbers."""
 
+import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,15 @@ def read_document(path: Path) -> Document:
     if root is not None:
         document.data = _Reader(document).read(root, ())
     return document
+
+
+def yaml_text(text: str, *, always_quote: bool = False) -> str:
+    """Spell text on one line, so that `read_document` reads the same text back."""
+    is_plain = re.fullmatch(r"[\w./][\w./+-]*( [\w./+-]+)*", text) and text.lower() != "null"
+    if is_plain and not always_quote:
+        return text
+    quoted = yaml.safe_dump(str(text), default_style='"', allow_unicode=True, width=math.inf)
+    return quoted.strip().replace("\xa0", r"\u00a0")  # or it would be read back as a space
 
 
 def _refuse_deep_nesting(path: Path, text: str) -> None:
