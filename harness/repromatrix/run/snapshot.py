@@ -12,6 +12,7 @@ from pathlib import Path
 from stat import S_ISDIR, S_ISREG
 
 from repromatrix.disk.files import digest, file_digest, is_bundle, is_job_log
+from repromatrix.disk.project_files import TOOL_FOLDERS, VERSION_CONTROL, is_private, is_tool_folder
 from repromatrix.errors import HarnessError
 
 # Small things are copied, so that a case can overwrite them. Anything larger is linked.
@@ -21,9 +22,7 @@ COPY_FILES = 500
 _CODE_ROOM = 4
 _CODE = (".py", ".ipynb", ".sh", ".toml", ".cfg", ".ini", ".yaml", ".yml", ".lock")
 
-_SECRET = (".git", ".env")
-_CLUTTER = ("__pycache__", ".nox", ".noxw", ".tox")
-_NEVER_READ = (*_CLUTTER, ".git", ".pytest_cache", ".hypothesis", ".mypy_cache", ".ruff_cache")
+_NEVER_READ = (*TOOL_FOLDERS, *VERSION_CONTROL)
 _LOGS = (".log", ".out", ".err")
 _FILES_SAMPLED, _BLOCK = 64, 1 << 16
 
@@ -74,14 +73,14 @@ def _entries(root: Path, leave_out: Collection[Path], relative: str) -> dict[str
     for entry in entries:
         name, path = os.path.join(relative, entry.name), Path(entry.path)
         is_ours = not relative and (is_job_log(path) or is_bundle(path))
-        if _is_hidden(path) or path in leave_out or is_ours:
+        if is_private(path) or path in leave_out or is_ours:
             parts[name] = Layout(hides_something=True)
         elif entry.is_symlink():
             target = path.resolve()
             inside = target.is_relative_to(root)
             spelled = os.path.relpath(target, path.parent) if inside else str(target)
             parts[name] = Layout(symlinks={name: spelled})
-        elif entry.is_dir() and not _is_clutter(path):
+        elif entry.is_dir() and not is_tool_folder(path):
             parts[name] = _folder(name, _entries(root, leave_out, name))
         elif entry.is_file() and os.access(path, os.R_OK):
             size = entry.stat().st_size
@@ -119,17 +118,6 @@ def _fitted(parts: dict[str, Layout], room: int) -> Iterator[Layout]:
             yield part
         else:
             yield part.as_links(name)
-
-
-def _is_hidden(path: Path) -> bool:
-    holds_results = path.name == "runs" and any(path.glob("*/plans"))
-    name = path.name.lower()
-    return name in _SECRET or name.startswith(".env.") or holds_results
-
-
-def _is_clutter(folder: Path) -> bool:
-    signs = ("pyvenv.cfg", "CACHEDIR.TAG")
-    return folder.name in _CLUTTER or any(os.path.exists(folder / sign) for sign in signs)
 
 
 @dataclass(frozen=True)
