@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 from repromatrix.util.credentials import without_credentials
+from repromatrix.util.text import list_some
 
 
 class ReproMatrixError(Exception):
@@ -53,4 +54,4 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     names = list(by_lower.values())
     if not names:
         return "There are none to choose from."
-    return f"Choose from: {', '.join(names[:25])}{', ...' if len(names) > 25 else '.'}"
+    return f"Choose from: {list_some(names, 25)}."

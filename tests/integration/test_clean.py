@@ -1,6 +1,5 @@
 """`clean`, and eviction when the disk is short."""
 
-import io
 import os
 import signal
 
@@ -52,16 +51,6 @@ def test_clean_lists_first_and_spares_what_a_running_cell_uses(project, versions
         run.communicate()
     assert run.returncode == 0
     assert outcome(project.run("--where", "lib=1.0", "--backend", "local")[0]) == "pass"
-
-
-@pytest.mark.docker
-def test_clean_removes_an_image_that_the_first_release_built(project, engine, tmp_path):
-    prefix = project.with_engine().own_cache(tmp_path / "cache") / "envs" / "0123456789abcdef"
-    steps = f"FROM {os.environ['REPROMATRIX_BASE_IMAGE']}\nWORKDIR {prefix}".encode()
-    tag = f"repromatrix:{prefix.name}-00000000"
-    list(engine.build(fileobj=io.BytesIO(steps), tag=tag, rm=True))
-    assert tag in project.cli("clean", "--yes").stdout
-    assert engine.images(tag) == []
 
 
 def test_a_short_disk_evicts_what_is_unused_as_the_run_goes(project, versions):

@@ -17,7 +17,7 @@ Write = Callable[[bytes, bool], None]  # takes output, and whether it is standar
 
 
 class InstalledPython(FrozenModel):
-    """Holds what a Python says about itself and its packages."""
+    """What a Python says about itself and its packages."""
 
     python: str
     packages: dict[str, str]
@@ -31,7 +31,7 @@ class InstalledPython(FrozenModel):
 
 @dataclass(frozen=True)
 class Runtime:
-    """Describes a Python that a backend has made ready to run cells."""
+    """A Python that a backend has made ready to run cells."""
 
     python: str
     installed: InstalledPython
@@ -44,7 +44,7 @@ class Runtime:
 
 @dataclass(frozen=True)
 class Launch:
-    """Describes one command for a backend to start, and what that command may reach."""
+    """One command for a backend to start, and what that command may reach."""
 
     command: Sequence[str]
     folder: Path
@@ -62,7 +62,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Holds one line of `doctor`: something that this host has or lacks, and the fix."""
+    """One line of `doctor`: something that this host has or lacks, and the fix."""
 
     topic: str
     ok: bool | None  # None if it could not be tried
@@ -71,7 +71,7 @@ class Diagnosis:
 
 
 class Process(Protocol):
-    """Controls a command that a backend has started."""
+    """A command that a backend has started."""
 
     def wait(self, seconds: float) -> int | None:
         """Return the exit status, which is negative for a signal; None if it is still running."""
@@ -86,8 +86,8 @@ class Process(Protocol):
 class Backend(Protocol):
     """Runs cells' commands in one way, and holds all that is particular to that way.
 
-    A backend that derives from this class may leave out the last seven methods.
-    The first of them is needed unless it `sees_host`.
+    A backend that derives from this class may leave out `start_build` if it `sees_host`,
+    and any of the methods after that.
     """
 
     name: str
@@ -129,13 +129,6 @@ class Backend(Protocol):
         """Write the image that a runtime names, for a bundle."""
         return
 
-    def images(self) -> dict[Path, list[str]]:
-        """Return the names of the images that it has made, by the prefix that each is from."""
-        return {}
-
-    def remove_images(self, prefix: Path) -> None:
-        return None
-
     def clean_up(self) -> None:
         """Remove what an interrupted run has left, other than processes and files."""
         return
@@ -157,7 +150,7 @@ def prefix_variables(prefix: Path, path: str) -> dict[str, str]:
 
 def describe_command(python: str) -> list[str]:
     script = resources.files("repromatrix.incell") / "describe_python.py"
-    cuda_files = filter(None, (framework.cuda_file for framework in frameworks()))
+    cuda_files = [framework.cuda_file for framework in frameworks() if framework.cuda_file]
     return [python, "-s", "-B", "-c", script.read_text(encoding="utf-8"), *cuda_files]
 
 

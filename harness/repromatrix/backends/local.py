@@ -36,65 +36,10 @@ from repromatrix.incell.sitecustomize import STACK_SIGNAL
 from repromatrix.model import Variant
 from repromatrix.util.verbose import run_command
 
-# Making folders read-only for one process, in a mount namespace of its own.
-
-
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _SLAVE, _RELATIME = 1, 32, 4096, 16384, 1 << 19, 1 << 21
 # nosuid, nodev, noexec, noatime and nodiratime, which only the real root may change.
 _LOCKED_FLAGS = 2 | 4 | 8 | 1024 | 2048
-
-
-def protecting(read_only: Sequence[str], writable: Sequence[str]) -> Callable[[], None]:
-    """Return a function that protects these paths, except for the writable ones below them."""
-    libc, uid, gid = ctypes.CDLL(None, use_errno=True), os.geteuid(), os.getegid()
-    unshare, mount = libc.unshare, libc.mount
-    roots = sorted({os.path.realpath(path) for path in read_only if os.path.exists(path)})
-    kept = {os.path.realpath(path) for path in writable}
-    roots = [root for root in roots if not any(f"{root}/".startswith(f"{k}/") for k in kept)]
-    exceptions = [path for path in sorted(kept) if any(path.startswith(root) for root in roots)]
-
-    def bind(path: str, flags: int) -> None:
-        if mount(os.fsencode(path), os.fsencode(path), None, ctypes.c_ulong(flags), None):
-            raise subprocess.SubprocessError(path)
-
-    def protect() -> None:
-        if unshare(_NEW_MOUNTS):  # which takes privilege, unless the users are new too
-            if unshare(_NEW_MOUNTS | _NEW_USERS):
-                raise OSError(ctypes.get_errno())
-            maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
-            for name, text in maps.items():
-                with open(f"/proc/self/{name}", "w") as file:
-                    file.write(text)
-        bind("/", _RECURSIVE | _SLAVE)  # so that nothing below reaches the host's own mounts
-        for path in (*exceptions, *roots):
-            bind(path, _BIND | _RECURSIVE)
-        for root in roots:
-            flags = os.statvfs(root).f_flag
-            relatime = _RELATIME if flags & os.ST_RELATIME else 0
-            bind(root, _BIND | _REMOUNT | _READ_ONLY | flags & _LOCKED_FLAGS | relatime)
-
-    return protect
-
-
-@cache
-def is_privileged() -> bool:
-    """Whether a thread may protect paths for its children itself, which spares a slow `fork`."""
-    with ThreadPoolExecutor(1) as thread:
-        return not thread.submit(ctypes.CDLL(None).unshare, _NEW_MOUNTS).result()
-
-
-@cache
-def is_possible() -> bool:
-    """Containers and some distributions forbid the namespaces that it takes."""
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            command = ["/bin/sh", "-c", '! [ -w "$0" ]', folder]
-            return subprocess.call(command, preexec_fn=protecting([folder], [])) == 0
-        except subprocess.SubprocessError:
-            return False
-
-
 _PR_CAPBSET_DROP, _CAP_DAC_OVERRIDE = 24, 1
 
 
@@ -173,7 +118,9 @@ def _spawn(
 
     For root this changes the calling thread's mounts or capabilities, for good.
     """
-    protected = [*launch.protected, *(() if runtime.is_read_only else runtime.folders)]
+    protected = list(launch.protected)
+    if not runtime.is_read_only:
+        protected += runtime.folders
     writable = [mount.path for mount in launch.mounts if mount.writable]
     if os.geteuid() == 0 and is_possible():
         # Root keeps its right to write to anyone's files, so modes alone protect nothing.
@@ -196,9 +143,66 @@ def _spawn(
         raise HarnessError(f"One of these cannot be made read-only: {protected}") from None
 
 
+def protecting(read_only: Sequence[str], writable: Sequence[str]) -> Callable[[], None]:
+    """Return a function that makes these paths read-only, in a mount namespace of its own.
+
+    The writable paths below them stay so.
+    """
+    libc, uid, gid = ctypes.CDLL(None, use_errno=True), os.geteuid(), os.getegid()
+    unshare, mount = libc.unshare, libc.mount
+    kept = sorted(map(os.path.realpath, set(writable)))
+    roots = []
+    for path in sorted(set(map(os.path.realpath, read_only))):
+        if os.path.exists(path) and not any(Path(path).is_relative_to(k) for k in kept):
+            roots.append(path)
+    exceptions = [path for path in kept if path.startswith(tuple(roots))]
+
+    def bind(path: str, flags: int) -> None:
+        if mount(os.fsencode(path), os.fsencode(path), None, ctypes.c_ulong(flags), None):
+            raise subprocess.SubprocessError(path)
+
+    def protect() -> None:
+        if unshare(_NEW_MOUNTS):  # which takes privilege, unless the users are new too
+            if unshare(_NEW_MOUNTS | _NEW_USERS):
+                raise OSError(ctypes.get_errno())
+            maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
+            for name, text in maps.items():
+                with open(f"/proc/self/{name}", "w") as file:
+                    file.write(text)
+        bind("/", _RECURSIVE | _SLAVE)  # so that nothing below reaches the host's own mounts
+        for path in (*exceptions, *roots):
+            bind(path, _BIND | _RECURSIVE)
+        for root in roots:
+            flags = os.statvfs(root).f_flag
+            relatime = _RELATIME if flags & os.ST_RELATIME else 0
+            bind(root, _BIND | _REMOUNT | _READ_ONLY | flags & _LOCKED_FLAGS | relatime)
+
+    return protect
+
+
+@cache
+def is_privileged() -> bool:
+    """Whether a thread may protect paths for its children itself, which spares a slow `fork`."""
+    with ThreadPoolExecutor(1) as thread:
+        return not thread.submit(ctypes.CDLL(None).unshare, _NEW_MOUNTS).result()
+
+
+@cache
+def is_possible() -> bool:
+    """Whether paths can be protected. Containers and some distributions forbid namespaces."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            command = ["/bin/sh", "-c", '! [ -w "$0" ]', folder]
+            return subprocess.call(command, preexec_fn=protecting([folder], [])) == 0
+        except subprocess.SubprocessError:
+            return False
+
+
 def _oom_kills() -> int:
     with contextlib.suppress(OSError), open("/proc/vmstat") as counters:
-        return sum(int(line.split()[1]) for line in counters if line.startswith("oom_kill "))
+        for line in counters:
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
     return 0
 
 
@@ -221,8 +225,9 @@ class _LocalProcess:
         self, runtime: Runtime, launch: Launch, started: "Future[subprocess.Popen[bytes]]"
     ) -> None:
         # Through the shell's `exec`, a missing program fails as it does in a container.
-        shell = [] if launch.command[0] == runtime.python else ["/bin/sh", "-c", 'exec "$@"', "sh"]
-        command = [*shell, *launch.command]
+        command = launch.command
+        if command[0] != runtime.python:
+            command = ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
         pipes = {
             "stdin": subprocess.DEVNULL,
             "stdout": subprocess.PIPE,
@@ -244,7 +249,10 @@ class _LocalProcess:
             while last_reads and pipes:
                 closing = self._closing.is_set()
                 ready = select.select(pipes, [], [], 0 if closing else 0.2)[0]
-                last_reads = last_reads - closing if ready or not closing else 0
+                if closing and not ready:
+                    return
+                if closing:
+                    last_reads -= 1
                 for pipe in ready:
                     if not (chunk := os.read(pipe.fileno(), 1 << 16)):
                         pipes.remove(pipe)

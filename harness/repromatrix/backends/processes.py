@@ -81,7 +81,7 @@ class ProcessTree:
         return bool(found)
 
     def kill_known(self) -> None:
-        """Those seen earlier, of which an orphan without the mark could not be found again."""
+        """Kill those seen earlier, since an orphan without the mark could not be found again."""
         if any(map(_is_alive, self._members.values())):
             self.kill()
 
@@ -101,7 +101,8 @@ def _is_in_exec(pid: int) -> bool:
 
 def _addresses(pid: int) -> list[int]:
     """Return the size of its memory, the start of its code, and the two ends of its variables."""
-    fields = dict(enumerate(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split(), 3))
+    after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
+    fields = dict(enumerate(after_name.split(), 3))  # as `man proc` numbers them
     return [int(fields.get(number, 0)) for number in (23, 26, 50, 51)]
 
 
@@ -114,7 +115,7 @@ def _sizes(path: str) -> dict[str, int]:
 
 
 def is_running(pid: int) -> bool:
-    """By a signal, since /proc may hide other users' processes."""
+    """Ask with a signal, since /proc may hide other users' processes."""
     try:
         os.kill(pid, 0)
     except OSError as error:

@@ -1,13 +1,11 @@
-"""Removing environments that nobody uses, with their images and downloads."""
+"""Removing environments that nobody uses, with their downloads."""
 
 import contextlib
 import os
 import shutil
 import threading
-from collections.abc import Iterable
 from pathlib import Path
 
-from repromatrix.backends.base import Backend
 from repromatrix.disk.files import cache_dir, own_dir, remove_tree
 from repromatrix.environments import cache
 from repromatrix.errors import HarnessError
@@ -26,24 +24,24 @@ def is_short_of_space() -> bool:
     return False
 
 
-def make_room(backend: Backend) -> None:
+def make_room(backend: object = None) -> None:
     """Evict the environments unused for longest, until there is room or none is left."""
     with _evicting:
-        for prefix in cache.prefixes() if is_short_of_space() else ():
-            if remove_environment(prefix, [backend]):
+        if not is_short_of_space():
+            return
+        for prefix in cache.prefixes():
+            if remove_environment(prefix):
                 with contextlib.suppress(HarnessError):  # the build may fit all the same
                     remove_downloads(_BUILD_ENDS_IN)
                 if not is_short_of_space():
                     return
 
 
-def remove_environment(prefix: Path, backends: Iterable[Backend]) -> bool:
+def remove_environment(prefix: Path) -> bool:
     """Return False, and remove nothing, if it is in use."""
     with cache.if_unused(prefix.name) as unused:
         if unused:
             cache.remove_prefix(prefix)
-            for backend in backends:
-                backend.remove_images(prefix)
         return unused
 
 

@@ -1,4 +1,7 @@
-"""Runs the code of source packages for uv: in a container, or else with clean variables."""
+"""Runs the code of source packages for uv: in a container, or else with clean variables.
+
+`environments/launcher.py` starts this program for each call of a build backend.
+"""
 
 import contextlib
 import json
@@ -22,12 +25,17 @@ from repromatrix.errors import HarnessError, ReproMatrixError
 from repromatrix.model import Mount
 from repromatrix.packages import offline
 
-# One call of a build backend, which PEP 517 names a hook.
+_IN_UV_CACHE = re.compile(r"(sdists-v\d+/.+?/src|git-v\d+/checkouts/[^/]+/[^/]+)/")
+_NAME_A_FILE = ("build_wheel.txt", "prepare_metadata_for_build_wheel.txt")
+_HINT = (
+    "repromatrix: this build ran in a container, without the network or this host's libraries. "
+    "If it needs them and you trust it, use --backend local."
+)
 
 
 @dataclass(frozen=True)
 class Hook:
-    """Describes one call of a build backend."""
+    """One call of a build backend, which PEP 517 names a hook."""
 
     script: str  # uv's code, which makes the call and writes down its result
     tree: Path  # the package's source
@@ -57,25 +65,7 @@ class Hook:
         return variables
 
 
-# Running a build backend where it has its source and its tools, and nothing else of this host.
-
-
-_IN_UV_CACHE = re.compile(r"(sdists-v\d+/.+?/src|git-v\d+/checkouts/[^/]+/[^/]+)/")
-_NAME_A_FILE = ("build_wheel.txt", "prepare_metadata_for_build_wheel.txt")
-_HINT = (
-    "repromatrix: this build ran in a container, without the network or this host's libraries. "
-    "If it needs them and you trust it, use --backend local."
-)
-
-
-def isolating_backend(asked: str, hook: Hook) -> Backend | None:
-    """Return the backend for `--backend`, unless what it starts can reach this host anyway."""
-    backends = Backends(Reaper(hook.variables[OWNER_VARIABLE], hook.scratch))
-    backend = backends[backends.first_that_works() if asked == AUTO else asked]
-    return None if backend.sees_host else backend
-
-
-def run_isolated(backend: Backend, hook: Hook) -> int:
+def _run_isolated(backend: Backend, hook: Hook) -> int:
     """Return the exit status. A build that calls a tool which the image lacks restarts with it."""
     outputs, installed = [hook.venv, *_wheel_folders(hook)], _installed(hook.venv)
     missing = build_tools.MissingTools(hook.scratch)
@@ -108,10 +98,10 @@ def _attempt(
 ) -> int | None:
     """Return None if the build was stopped for want of a tool."""
     variables = hook.variables
-    folders = [variables["PATH"], *(prefix / "bin" for prefix in tools), missing.folder]
-    variables["PATH"] = ":".join(map(str, folders))
     for prefix in tools:
+        variables["PATH"] += f":{prefix}/bin"
         variables |= build_tools.variables_for(prefix)
+    variables["PATH"] += f":{missing.folder}"
     owner = f"{variables[OWNER_VARIABLE]}-{hook.scratch.name}."
     launch = Launch(hook.command, hook.tree, variables | {OWNER_VARIABLE: owner}, owner, mounts)
 
@@ -183,14 +173,12 @@ def _require_inside(path: Path, folder: Path) -> None:
         raise HarnessError(f"its {path.name} leads out of the build's folder. Do not trust it.")
 
 
-# The program that runs one call of a source package's build backend, in uv's stead.
-#
-# `environments/launcher.py` starts it. It imports little, since a build calls it several times.
-
-
-def _run(hook: Hook, backend: str) -> int:
-    if backend != "local" and (isolating := isolating_backend(backend, hook)):
-        return run_isolated(isolating, hook)
+def _run(hook: Hook, asked: str) -> int:
+    if asked != "local":
+        backends = Backends(Reaper(hook.variables[OWNER_VARIABLE], hook.scratch))
+        backend = backends[backends.first_that_works() if asked == AUTO else asked]
+        if not backend.sees_host:
+            return _run_isolated(backend, hook)
     return subprocess.call(hook.command, cwd=hook.tree, env=hook.variables)
 
 

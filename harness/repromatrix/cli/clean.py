@@ -1,4 +1,4 @@
-"""`clean`: remove old runs, and environments, images and downloads that nobody uses."""
+"""`clean`: remove old runs, and environments and downloads that nobody uses."""
 
 import contextlib
 import sys
@@ -13,8 +13,6 @@ from typing import Annotated
 import typer
 
 from repromatrix.backends import pruning
-from repromatrix.backends.reaper import reaping
-from repromatrix.backends.registry import Backends
 from repromatrix.cli.options import DEFAULT_MATRIX, MatrixOption, ResultsOption, open_store
 from repromatrix.disk.filelock import try_lock
 from repromatrix.disk.files import own_dir
@@ -30,11 +28,8 @@ _CACHED = ("history", "bisect", "checked")
 
 @dataclass(frozen=True)
 class _Removable:
-    """Lists what `clean` has found to remove."""
-
     runs: list[Path]
     environments: list[Path]
-    images: dict[Path, list[str]]  # by the environment that each was built from
     downloads: list[Path]
     cached: list[Path]  # what history and bisect keep in the cache, and can work out again
 
@@ -48,48 +43,40 @@ def command(
     ] = 14,
     yes: Annotated[bool, typer.Option("--yes", help="Remove them without asking.")] = False,
 ) -> None:
-    """List old runs and unused environments and images, and ask before removing them."""
-    with reaping() as reaper:
-        backends = Backends(reaper)
-        found = _find(open_store(file, results), keep, time.time() - days * DAY, backends)
-        if not (found.runs or found.environments or found.downloads or found.images):
-            print(
-                f"Nothing to remove, beyond the newest {count(keep, 'run')} and {days:g} days' use."
-            )
-            return
-        _list(found)
-        if not (yes or _confirm()):
-            print("Nothing was removed. Add --yes to remove these.")
-            return
-        for spared in _remove(found, backends):
-            print(f"Kept, because a run has started using it: {spared}")
-        print("Removed.")
+    """List old runs and unused environments, and ask before removing them."""
+    found = _find(open_store(file, results), keep, time.time() - days * DAY)
+    if not (found.runs or found.environments or found.downloads):
+        print(f"Nothing to remove, beyond the newest {count(keep, 'run')} and {days:g} days' use.")
+        return
+    _list(found)
+    if not (yes or _confirm()):
+        print("Nothing was removed. Add --yes to remove these.")
+        return
+    for spared in _remove(found):
+        print(f"Kept, because a run has started using it: {spared}")
+    print("Removed.")
 
 
-def _find(store: Store, keep: int, cutoff: float, backends: Backends) -> _Removable:
+def _find(store: Store, keep: int, cutoff: float) -> _Removable:
     old_runs = _old_runs(store, keep)
     for search in store.searches.glob("2*"):
         if own_files(search) and search.stat().st_mtime < cutoff:
             old_runs.append(search)
-    images = {prefix: tags for backend in backends for prefix, tags in backend.images().items()}
-    unused = [
-        prefix
-        for prefix in dict.fromkeys([*cache.prefixes(), *images])
-        if cache.last_used(prefix) < cutoff and _is_free(cache.if_unused(prefix.name))
-    ]
-    cached = (path for kind in _CACHED for path in own_dir().glob(f"{kind}/*"))
-    no_build_is_running = _is_free(cache.if_unused(cache.DOWNLOADS))
-    return _Removable(
-        runs=[run for run in old_runs if _is_free(try_lock(run))],
-        environments=[prefix for prefix in unused if cache.is_ours(prefix)],
-        images={prefix: images[prefix] for prefix in unused if prefix in images},
-        downloads=cache.unneeded_downloads(unused) if no_build_is_running else [],
-        cached=[path for path in cached if path.stat().st_mtime < cutoff],
-    )
+    found = _Removable([run for run in old_runs if _is_free(try_lock(run))], [], [], [])
+    for prefix in cache.prefixes():
+        if cache.last_used(prefix) < cutoff and _is_free(cache.if_unused(prefix.name)):
+            found.environments.append(prefix)
+    if _is_free(cache.if_unused(cache.DOWNLOADS)):  # no build is running
+        found.downloads.extend(cache.unneeded_downloads(found.environments))
+    for kind in _CACHED:
+        for path in own_dir().glob(f"{kind}/*"):
+            if path.stat().st_mtime < cutoff:
+                found.cached.append(path)
+    return found
 
 
 def _old_runs(store: Store, keep: int) -> list[Path]:
-    """Each matrix file keeps its own newest runs. Those of files that are gone count as one's."""
+    """Each matrix file keeps its own newest runs. Files that are gone share one allowance."""
     old, newer = [], Counter[Path | None]()
     for run in reversed(store.run_ids()):
         folder = store.root / "runs" / run
@@ -106,7 +93,7 @@ def _is_free(lock: contextlib.AbstractContextManager[bool]) -> bool:
         return taken
 
 
-def _remove(found: _Removable, backends: Backends) -> Iterator[Path]:
+def _remove(found: _Removable) -> Iterator[Path]:
     """Yield what is left in place, because a run has begun to use it meanwhile."""
     for run in found.runs:
         with try_lock(run) as taken:
@@ -114,8 +101,8 @@ def _remove(found: _Removable, backends: Backends) -> Iterator[Path]:
                 remove_run(run)
             else:
                 yield run
-    for prefix in dict.fromkeys([*found.environments, *found.images]):
-        if not pruning.remove_environment(prefix, backends):
+    for prefix in found.environments:
+        if not pruning.remove_environment(prefix):
             yield prefix
     if found.downloads:
         pruning.remove_downloads()
@@ -131,13 +118,10 @@ def _list(found: _Removable) -> None:
         when = cache.last_used(prefix)
         used = f"last used on {date.fromtimestamp(when)}" if when else "half built"
         print(f"  environment  {prefix}, {used}")
-    for tag in (tag for tags in found.images.values() for tag in tags):
-        print(f"  image        {tag}")
     if found.downloads:
         print(f"  downloads    {count(len(found.downloads), 'package')} that no environment needs")
-    images = ", and the images' space" if found.images else ""
     freed = cache.bytes_freed([*found.runs, *found.environments, *found.downloads])
-    print(f"That frees {format_size(freed)}{images}.", flush=True)
+    print(f"That frees {format_size(freed)}.", flush=True)
 
 
 def _confirm() -> bool:

@@ -23,13 +23,12 @@ from repromatrix.cli.options import JsonOption, ResultsOption, existing_matrix, 
 from repromatrix.disk.filelock import has_locks
 from repromatrix.disk.files import cache_dir
 from repromatrix.environments.provider import open_matrix
-from repromatrix.hardware import gpus
 from repromatrix.hardware.inventory import inventory, refusal
 from repromatrix.model import Plan, Target
 from repromatrix.util.text import count, one_line
 from repromatrix.util.units import format_size
 
-ENOUGH_DISK = 20 << 30  # a CUDA environment takes 2 to 6 GB, and as much again as an image
+ENOUGH_DISK = 20 << 30  # three CUDA environments may be built at once, of up to 6 GB each
 _MARKS = {True: ("ok", "green"), False: ("lacks", "bold yellow"), None: ("untried", "dim")}
 
 
@@ -81,19 +80,12 @@ def _gpus() -> Iterator[Diagnosis]:
         yield Diagnosis("driver", True, found.driver)
     if found.fault:
         yield Diagnosis("driver", False, found.fault, "Run nvidia-smi; if it fails too, reboot.")
-    for gpu, number in Counter((g.name, g.capability, g.memory) for g in found.gpus).items():
-        capability = f"sm_{gpu[1]}, " if gpu[1] else ""
-        yield Diagnosis("gpu", True, f"{number} x {gpu[0]} ({capability}{format_size(gpu[2])})")
+    alike = Counter((gpu.name, gpu.capability, gpu.memory) for gpu in found.gpus)
+    for (name, capability, memory), number in alike.items():
+        architecture = f"sm_{capability}, " if capability else ""
+        yield Diagnosis("gpu", True, f"{number} x {name} ({architecture}{format_size(memory)})")
     if not found.gpus and not found.fault:
-        fix = (
-            "Unset CUDA_VISIBLE_DEVICES, or name whole GPUs in it."
-            if "CUDA_VISIBLE_DEVICES" in found.absence
-            else "Use a GPU that is not in MIG mode."
-            if "MIG" in found.absence
-            else "If it has a card, install NVIDIA's driver. Otherwise GPU cells are predicted "
-            "here, and measured on a host that has one."
-        )
-        yield Diagnosis("gpu", False, found.absence, fix)
+        yield Diagnosis("gpu", False, found.absence.reason, found.absence.fix)
 
 
 def _disks(places: dict[Path, str]) -> Iterator[Diagnosis]:
@@ -110,20 +102,22 @@ def _disks(places: dict[Path, str]) -> Iterator[Diagnosis]:
 
 def _targets(plan: Plan) -> Iterator[Diagnosis]:
     cells = map_reduce(plan.cells, lambda cell: cell.target)
-    for name in (name for name in plan.targets if name in cells):
+    for name in plan.targets:
+        if name not in cells:
+            continue
         reasons, topic = Counter(refusal(plan, cell) for cell in cells[name]), f"target {name}"
         if why := next(filter(None, reasons), None):
             detail = f"serves {reasons[None]} of {count(reasons.total(), 'cell')}: {why}"
-            yield Diagnosis(topic, False, detail, _fix_for(plan.targets[name], why))
+            yield Diagnosis(topic, False, detail, _fix_for(plan.targets[name]))
         else:
             yield Diagnosis(topic, True, f"serves its {count(reasons.total(), 'cell')}")
 
 
-def _fix_for(target: Target, why: str) -> str:
+def _fix_for(target: Target) -> str:
     assert target.gpu
-    if "GPUs, and this host has" in why:
-        return "Run those cells on a host with more GPUs of one model."
-    if any(gpus.matches(target.gpu, g.name, g.capability, g.memory) for g in inventory().gpus):
+    if inventory().matching(target.gpu):
+        if inventory().has_driver(target.driver):
+            return "Run those cells on a host with more GPUs of one model."
         return f"Install driver {target.driver}, or change the target. A container cannot."
     driver = f" and driver {target.driver}" if target.driver else ""
     return f"Run it on a host with {'a GPU' if target.gpu == 'any' else target.gpu}{driver}."

@@ -1,4 +1,4 @@
-"""Reading text as people save it, writing files whole or not at all, and where the cache is."""
+"""Reading users' text and TOML, writing files whole or not at all, and where the cache is."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import platformdirs
-import tomli
 
 from repromatrix.errors import UsageError
 
@@ -40,7 +39,7 @@ def own_dir() -> Path:
 @cache
 def load_data(name: str) -> Any:
     """One of the tables in the package's `data` folder."""
-    import yaml  # here, since the helper that cleans up after a run needs this module to be light
+    import yaml  # here, since the process that cleans up after a run must start quickly
 
     text = (resources.files("repromatrix") / "data" / name).read_text(encoding="utf-8")
     return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
@@ -134,14 +133,12 @@ def remove_tree(root: Path) -> None:
     shutil.rmtree(root, ignore_errors=True)
     if root.exists():
         for parent, folders, _ in os.walk(root):
-            for path in (os.path.join(parent, name) for name in ("", *folders)):
+            for name in ("", *folders):
+                path = os.path.join(parent, name)
                 with contextlib.suppress(OSError):
                     if not os.path.islink(path):
                         os.chmod(path, 0o700)
         shutil.rmtree(root, ignore_errors=True)
-
-
-# Reading a user's TOML, with an error that names the file.
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -149,6 +146,8 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
+    import tomli  # slow to import, and most runs read no TOML
+
     try:
         return tomli.loads(text)
     except tomli.TOMLDecodeError as error:

@@ -47,8 +47,9 @@ def _picked_by(setting: str) -> tuple[str, ...]:
 
 @cache
 def _numbers_by_bus() -> dict[str, str]:
-    unlimited = {name: v for name, v in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    return {uuid: str(number) for number, uuid in enumerate(visible_uuids(unlimited | _BY_BUS))}
+    unlimited = os.environ | _BY_BUS
+    unlimited.pop("CUDA_VISIBLE_DEVICES", None)
+    return {uuid: str(number) for number, uuid in enumerate(visible_uuids(unlimited))}
 
 
 def visible_uuids(variables: dict[str, str] | None = None) -> list[str]:
@@ -113,11 +114,14 @@ def _holding(gpus: Sequence["Gpu"], leave_free: int) -> Iterator[int | None]:
 
 def driver_libraries() -> list[Path]:
     """List the driver's libraries, if this host finds them through LD_LIBRARY_PATH."""
+    libraries: list[Path] = []
     for entry in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")):
         folder = Path(entry).absolute()
         if folder.name != "stubs" and os.path.exists(folder / "libcuda.so.1"):
-            return [path for pattern in _DRIVER_LIBRARIES for path in folder.glob(pattern)]
-    return []
+            for pattern in _DRIVER_LIBRARIES:
+                libraries += folder.glob(pattern)
+            break
+    return libraries
 
 
 def _call(driver: ctypes.CDLL, function: str, *arguments: object) -> None:

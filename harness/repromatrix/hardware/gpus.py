@@ -3,16 +3,25 @@
 import math
 import re
 from functools import cache
+from typing import Any
 
 from repromatrix.disk.files import load_data
 
 _BRANDS = {"nvidia", "tesla", "geforce"}
 # These words name a different product: an RTX 2080 is not an RTX 2080 Ti.
 _EDITIONS = {"ti", "super", "laptop", "embedded", "ada", "pro"}
-_SIZE = re.compile(r"(\d+)gb")
+_SIZE = re.compile(r"\b(\d+)gb\b")
 # A part of a card: a MIG instance such as `1g.5gb`, or a virtual GPU such as `L4-3Q`.
 _PART = re.compile(r"\b\dg\.(\d+)gb\b|-(\d+)[qc]$")
 _RESERVED = 0.1  # of its nominal memory, the most that a card keeps for ECC and the driver
+
+
+def _table(name: str) -> Any:
+    return load_data("gpus.yaml")[name]
+
+
+def _mentions(name: str, pattern: str) -> bool:
+    return bool(re.search(pattern, " ".join(_words(name))))
 
 
 @cache
@@ -30,8 +39,12 @@ def _terms(name: str) -> frozenset[str]:
 
 @cache
 def _known_as(name: str) -> frozenset[str]:
-    plain, others = " ".join(_words(name)), load_data("gpus.yaml")["also_called"]
-    return _terms(name).union(*(w.split() for text, w in others.items() if re.search(text, plain)))
+    """Return a card's own words, and those of its other names."""
+    terms = _terms(name)
+    for pattern, other_name in _table("also_called").items():
+        if _mentions(name, pattern):
+            terms = terms.union(other_name.split())
+    return terms
 
 
 def _has_words(name: str, needs: frozenset[str]) -> bool:
@@ -40,7 +53,7 @@ def _has_words(name: str, needs: frozenset[str]) -> bool:
 
 
 def _stated_size(name: str) -> int | None:
-    return min((int(size[1]) for size in map(_SIZE.fullmatch, _terms(name)) if size), default=None)
+    return min(map(int, _SIZE.findall(" ".join(_terms(name)))), default=None)
 
 
 def is_model(name: str, wanted: str, memory: int | None = None) -> bool:
@@ -63,11 +76,11 @@ def parse_capability(text: str) -> int | None:
 
 
 def known_models() -> list[str]:
-    return list(load_data("gpus.yaml")["models"])
+    return list(_table("models"))
 
 
 def common_models() -> list[str]:
-    return list(load_data("gpus.yaml")["common"])
+    return list(_table("common"))
 
 
 @cache
@@ -75,23 +88,27 @@ def model_of(name: str) -> str:
     """Return `A100` for `NVIDIA A100-SXM4-80GB`. An unknown name is returned unchanged."""
     # People say "a 3090", and "an A6000".
     spellings = (f"RTX {name}", f"GTX {name}") if re.match(r"(?i)a?\d{4}", name) else (name,)
-    fitting = (m for m in known_models() if any(_has_words(s, _terms(m)) for s in spellings))
+    fitting = []
+    for model in known_models():
+        if any(_has_words(spelling, _terms(model)) for spelling in spellings):
+            fitting.append(model)
     return max(fitting, key=lambda model: len(_terms(model)), default=name)
 
 
 def _model_row(name: str) -> list[int]:
-    return list(load_data("gpus.yaml")["models"].get(model_of(name), ()))
+    return list(_table("models").get(model_of(name), ()))
 
 
 @cache
 def capability_of(name: str) -> int | None:
-    plain = " ".join(_words(name))
-    families = (
-        number
-        for text, number in load_data("gpus.yaml")["families"].items()
-        if re.search(text, plain)
-    )
-    return parse_capability(name) or next(iter(_model_row(name)), None) or next(families, None)
+    if capability := parse_capability(name):
+        return capability
+    if row := _model_row(name):
+        return row[0]
+    for pattern, of_family in _table("families").items():
+        if _mentions(name, pattern):
+            return int(of_family)
+    return None
 
 
 @cache
@@ -100,7 +117,7 @@ def memory_sizes(name: str) -> tuple[int, ...]:
     if part := _PART.search(name.lower()):
         return (int(part[1] or part[2]) << 30,)
     stated = _stated_size(name)
-    for card, size in load_data("gpus.yaml")["memory"].items():
+    for card, size in _table("memory").items():
         if _has_words(name, _terms(card)) and stated in (None, _stated_size(card)):
             return (size << 30,)
     return tuple(size << 30 for size in ([stated] if stated else _model_row(name)[1:]))
@@ -108,7 +125,7 @@ def memory_sizes(name: str) -> tuple[int, ...]:
 
 def aws_gpu(instance: str) -> str | None:
     """Return the GPU model of an AWS instance type such as `g4dn.xlarge` or `ml.p3.2xlarge`."""
-    models: dict[str, str] = load_data("gpus.yaml")["aws"]
+    models: dict[str, str] = _table("aws")
     return models.get(instance.strip().lower().removeprefix("ml.").partition(".")[0])
 
 
@@ -116,8 +133,7 @@ def usual_host(name: str) -> str:
     """Return the CPU architecture of the hosts that have this GPU or AWS instance type."""
     name = aws_gpu(name) or name
     is_jetson = capability_of(name) in load_data("cuda.yaml")["tegra"]
-    on_arm = re.search(load_data("gpus.yaml")["on_arm"], " ".join(_words(name)))
-    return "aarch64" if is_jetson or on_arm else "x86_64"
+    return "aarch64" if is_jetson or _mentions(name, _table("on_arm")) else "x86_64"
 
 
 def matches(

@@ -1,4 +1,4 @@
-"""The GPUs and driver that NVML reports, and which targets they serve."""
+"""This host's GPUs and driver, which targets they serve, and leases on them."""
 
 import contextlib
 import os
@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import pynvml
+from more_itertools import map_reduce
 
 from repromatrix.disk.filelock import try_lock
 from repromatrix.errors import HarnessError, NoMatchingHostError
@@ -20,37 +22,58 @@ from repromatrix.hardware.nvml import call_with_deadline
 from repromatrix.model import Cell, Gpu, Plan, Target
 from repromatrix.util.versions import satisfies
 
+# A lease gives a GPU to one cell at a time, across all processes and users of a host.
+LEASES = Path("/tmp/repromatrix-leases")  # not TMPDIR, which may differ between users
+DEADLINE = 12 * 3600
+
+
+class Absence(NamedTuple):
+    """Why a host has no GPU for cells, and what to do about it."""
+
+    reason: str = "this host has no NVIDIA GPU"
+    fix: str = (
+        "If it has a card, install NVIDIA's driver. Otherwise GPU cells are predicted here, "
+        "and measured on a host that has one."
+    )
+
+
+_NO_CARD = Absence()
+
 
 @dataclass(frozen=True)
 class Inventory:
-    """Lists a host's GPUs and its driver."""
+    """A host's GPUs and its driver."""
 
     gpus: tuple[Gpu, ...] = ()
     driver: str | None = None
-    absence: str = "this host has no NVIDIA GPU"
+    absence: Absence = _NO_CARD
     fault: str | None = None  # NVML failed, so GPUs may be missing from the list
     left_out: int = 0  # GPUs that NVML counts, and that no cell can have
 
     def models(self) -> list[str]:
         return list(dict.fromkeys(gpu.name for gpu in self.gpus))
 
+    def matching(self, wanted: str) -> list[Gpu]:
+        return [g for g in self.gpus if gpus.matches(wanted, g.name, g.capability, g.memory)]
+
+    def has_driver(self, wanted: str | None) -> bool:
+        return not wanted or satisfies(self.driver or "", wanted)
+
     def serve(self, target: Target, needed: int) -> tuple[tuple[Gpu, ...], str | None]:
         """Return the GPUs, all of one model, that can run `target`; or none, and the reason."""
         if target.gpu is None:
             return (), None
         if not self.gpus:
-            return (), self.fault or self.absence
-        matching = [
-            g for g in self.gpus if gpus.matches(target.gpu, g.name, g.capability, g.memory)
-        ]
+            return (), self.fault or self.absence.reason
+        matching = self.matching(target.gpu)
         if not matching:
             return (), self.fault or f"this host has {', '.join(self.models())}, not {target.gpu}"
-        if target.driver and not satisfies(self.driver or "", target.driver):
+        if not self.has_driver(target.driver):
             return (), f"this host's driver is {self.driver}, not {target.driver}"
-        models = [tuple(g for g in matching if g.name == name) for name in self.models()]
+        models = map_reduce(matching, lambda gpu: gpu.name).values()
         for alike in models:
             if len(alike) >= needed:
-                return alike, None
+                return tuple(alike), None
         most = max(map(len, models))
         return (), self.fault or f"the case needs {needed} GPUs, and this host has {most} alike"
 
@@ -91,14 +114,17 @@ def _ask_nvml() -> Inventory:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             return Inventory()
         if error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED:
-            return Inventory(absence="this host has no NVIDIA driver loaded")
+            return Inventory(absence=Absence("this host has no NVIDIA driver loaded"))
         return Inventory(fault=f"The NVIDIA driver is broken: {error}. Reload it, or reboot.")
-    found, fault, absence = [], None, Inventory.absence
+    found, fault, absence = [], None, _NO_CARD
     for index in range(count):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             if _is_in_mig_mode(handle):
-                absence = "this host's GPUs are in MIG mode, which is not supported"
+                absence = Absence(
+                    "this host's GPUs are in MIG mode, which is not supported",
+                    "Use a GPU that is not in MIG mode.",
+                )
             else:
                 found.append(_describe(handle))
         except pynvml.NVMLError as error:
@@ -137,8 +163,8 @@ def _visible(found: Inventory) -> Inventory:
     setting, in_slurm = os.environ.get("CUDA_VISIBLE_DEVICES"), "SLURM_JOB_ID" in os.environ
     if setting is None and in_slurm and found.gpus:
         # Slurm sets it for a job that has GPUs. Many clusters do not also hide the others.
-        absence = "Slurm gave this job no GPU: ask for one with --gres, or set CUDA_VISIBLE_DEVICES"
-        return replace(found, gpus=(), absence=absence)
+        reason = "Slurm gave this job no GPU: ask for one with --gres, or set CUDA_VISIBLE_DEVICES"
+        return replace(found, gpus=(), absence=Absence(reason, "Start the job with --gres=gpu:1."))
     if setting is None or not found.gpus:
         return found
     entries = [entry.strip() for entry in setting.split(",")]
@@ -149,34 +175,27 @@ def _visible(found: Inventory) -> Inventory:
         entries = cuda_driver.visible_uuids() or ([] if found.left_out else entries)
     visible: list[Gpu] = []
     for entry in entries:
-        named = [
-            gpu
-            for index, gpu in enumerate(found.gpus)
-            if entry == str(index) or (entry.startswith("GPU-") and gpu.uuid.startswith(entry))
-        ]
+        named = []
+        for index, gpu in enumerate(found.gpus):
+            if entry == str(index) or (entry.startswith("GPU-") and gpu.uuid.startswith(entry)):
+                named.append(gpu)
         if len(named) != 1 or named[0] in visible:
             break
         visible += named
-    absence = f"CUDA_VISIBLE_DEVICES='{setting}' leaves this host no whole GPU"
+    absence = Absence(
+        f"CUDA_VISIBLE_DEVICES='{setting}' leaves this host no whole GPU",
+        "Unset CUDA_VISIBLE_DEVICES, or name whole GPUs in it.",
+    )
     return replace(found, gpus=tuple(visible), absence=absence)
 
 
 @cache
 def cpu_model() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
-
-
-# Leases that give each GPU to one cell at a time, across all processes and users of a host.
-
-
-# Not TMPDIR, which may differ between users.
-LEASES = Path("/tmp/repromatrix-leases")
-DEADLINE = 12 * 3600
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
 
 
 @contextlib.contextmanager

@@ -14,10 +14,10 @@ from repromatrix.model import Gpu
 from repromatrix.util.units import format_size
 
 GRACE = 10  # seconds for the last cell's memory to come back
+DEADLINE = 30
 
 _failed: dict[str, str] = {}
 _occupied: set[str] = set()
-DEADLINE = 30
 
 T = TypeVar("T")
 

@@ -70,7 +70,9 @@ def secrets_in(text: str) -> Iterator[str]:
         parts = [password or user, *(value for _, value in parse_qsl(query) if len(value) > 5)]
         parts += re.findall(r"/t/([^/]+)", path)
         parts += filter(_TOKEN_LIKE.fullmatch, [user, *path.split("/")])
-        yield from (unquote(part) for part in parts if part)
+        for part in parts:
+            if part:
+                yield unquote(part)
 
 
 def identity_of(text: str) -> str:

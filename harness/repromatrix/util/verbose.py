@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -21,7 +22,7 @@ def announced(command: Sequence[str | os.PathLike[str]]) -> Iterator[None]:
     """Print the command as the block starts, and its duration as the block ends."""
     number, started = next(_numbers), time.monotonic()
     # A script that is passed as an argument is cut to its first line.
-    words = (text + " ..." * bool(more) for text, *more in (str(w).split("\n") for w in command))
+    words = [re.sub(r"(?s)\n.*", " ...", str(word)) for word in command]
     _print(f"#{number} $ {without_credentials(shlex.join(words))}")
     try:
         yield

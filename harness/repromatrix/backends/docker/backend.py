@@ -38,8 +38,6 @@ from repromatrix.backends.docker.engine import (
     connect,
     engine_errors,
     fetch_image,
-    images_by_prefix,
-    save_image,
 )
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.hardware.cuda_driver import visible_device_variables
@@ -178,7 +176,7 @@ class DockerBackend(Backend):
         # The image may have been chosen for a tool on its own PATH, such as nvcc.
         path = launch.variables["PATH"].replace(SYSTEM_PATH, _variables(image)["PATH"])
         launch = replace(launch, variables={**launch.variables, "PATH": path})
-        launch = _mounting([str(prefix) for prefix in prefixes], launch)
+        launch = _mounting(prefixes, launch)
         return Container(self.engine, image["Id"], launch.command[0], launch, write)
 
     def interact(self, runtime: Runtime, launch: Launch) -> int:
@@ -224,7 +222,7 @@ class DockerBackend(Backend):
             # The toolkit puts nvidia-smi into every container that gets a GPU.
             said = self._output(self._base()["Id"], ["nvidia-smi", "-L"], [uuid])[1].strip()
         except HarnessError as error:
-            return Diagnosis(topic, False, str(error).partition(". Install")[0], fix)
+            return Diagnosis(topic, False, str(error.__cause__ or error), fix)
         if uuid in said:
             return Diagnosis(topic, True, "a container sees the GPU that it is given")
         said = said[-200:] or "nothing"
@@ -234,18 +232,8 @@ class DockerBackend(Backend):
         return self._disks
 
     def save_image(self, name: str, file: IO[bytes]) -> None:
-        save_image(self.engine.api, name, file)
-
-    def images(self) -> dict[Path, list[str]]:
-        try:
-            return images_by_prefix(self.engine.api)
-        except HarnessError:
-            return {}  # a host may have no engine
-
-    def remove_images(self, prefix: Path) -> None:
-        for tag in self.images().get(prefix, ()):
-            with contextlib.suppress(HarnessError), engine_errors("remove an image"):
-                self.engine.api.remove_image(tag)  # which is refused while a container has it
+        with announced(["docker", "save", name]), engine_errors(f"save {name}"):
+            file.writelines(self.engine.api.get_image(name))
 
     def clean_up(self) -> None:
         api = connect()
@@ -254,11 +242,12 @@ class DockerBackend(Backend):
         remove_containers(api, self._reaper.owner)
 
 
-def _mounting(prefixes: Sequence[str], launch: Launch) -> Launch:
-    """Each is at its path on the host, because hundreds of its files hold that path."""
-    mounts = [*launch.mounts, *(Mount(path=prefix) for prefix in prefixes)]
-    # conda's records have the channel's URL, perhaps with a token.
-    hidden = [*launch.hidden, *(f"{prefix}/conda-meta" for prefix in prefixes)]
+def _mounting(prefixes: Sequence[str | Path], launch: Launch) -> Launch:
+    """Mount each prefix at its path on the host, because hundreds of its files hold that path."""
+    mounts, hidden = list(launch.mounts), list(launch.hidden)
+    for prefix in prefixes:
+        mounts.append(Mount(path=str(prefix)))
+        hidden.append(f"{prefix}/conda-meta")  # it has the channel's URL, perhaps with a token
     return replace(launch, mounts=mounts, hidden=hidden)
 
 
@@ -279,5 +268,8 @@ def _once(call: Callable[[], T]) -> Callable[[], T]:
 
 
 def _variables(image: dict[str, Any]) -> dict[str, str]:
-    entries = (entry.partition("=") for entry in (image.get("Config") or {}).get("Env") or ())
-    return {"PATH": SYSTEM_PATH} | {name: value for name, _, value in entries}
+    variables = {"PATH": SYSTEM_PATH}
+    for entry in (image.get("Config") or {}).get("Env") or ():
+        name, _, value = entry.partition("=")
+        variables[name] = value
+    return variables

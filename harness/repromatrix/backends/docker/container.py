@@ -31,6 +31,8 @@ _ASK_EVERY = 5
 _DRIVER_PARTS = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
 OWNER_LABEL = "repromatrix.owner"
 _PROCESS_LABEL = "repromatrix.process"
+# The default begins with Ctrl-P, which shells need. The engine has no way to turn it off.
+_DETACH_KEYS = "ctrl-@,ctrl-^,ctrl-@,ctrl-^"
 
 
 def gpu_request(engine: Engine, uuids: Sequence[str]) -> DeviceRequest:
@@ -47,7 +49,14 @@ def gpu_request(engine: Engine, uuids: Sequence[str]) -> DeviceRequest:
 
 
 def _host_config(engine: Engine, launch: Launch) -> Any:
-    hidden_files = [p for p in launch.hidden if os.path.exists(p) and not os.path.isdir(p)]
+    mounts, empty_folders = [], {}
+    for mount in launch.mounts:
+        mounts.append(DockerMount(mount.path, mount.path, "bind", read_only=not mount.writable))
+    for path in launch.hidden:
+        if os.path.isdir(path):
+            empty_folders[path] = "ro"
+        elif os.path.exists(path):
+            mounts.append(DockerMount(path, os.devnull, "bind"))
     return engine.api.create_host_config(
         init=True,
         network_mode=None if launch.network else "none",
@@ -60,13 +69,9 @@ def _host_config(engine: Engine, launch: Launch) -> Any:
         cap_add=["DAC_OVERRIDE"] if launch.has_users_paths and os.getuid() == 0 else None,
         security_opt=["no-new-privileges"],
         group_add=list(engine.groups),
-        mounts=[
-            DockerMount(mount.path, mount.path, type="bind", read_only=not mount.writable)
-            for mount in launch.mounts
-        ]
-        + [DockerMount(path, os.devnull, type="bind") for path in hidden_files],
+        mounts=mounts,
         device_requests=[gpu_request(engine, launch.gpus)] if launch.gpus else None,
-        tmpfs={path: "ro" for path in launch.hidden if os.path.isdir(path)},
+        tmpfs=empty_folders,
         # Output comes through the attached stream: the engine keeps no unredacted copy.
         log_config=LogConfig(type="none"),
     )
@@ -80,7 +85,7 @@ def create_container(engine: Engine, image_id: str, launch: Launch, **options: A
             user=engine.user,
             working_dir=str(launch.folder),
             environment=(_DRIVER_PARTS if launch.gpus else {}) | dict(launch.variables),
-            labels=labels(launch.owner),
+            labels={OWNER_LABEL: launch.owner, _PROCESS_LABEL: f"{_pid_namespace()} {os.getpid()}"},
             host_config=_host_config(engine, launch),
             use_config_proxy=False,
             **options,
@@ -95,7 +100,7 @@ def advising_on_gpus() -> Iterator[None]:
     except HarnessError as error:
         if "could not select device driver" in str(error):
             advice = "Install the NVIDIA Container Toolkit, or use --backend local."
-            raise HarnessError(f"{error}. {advice}") from None
+            raise HarnessError(f"{error}. {advice}") from error
         raise
 
 
@@ -103,12 +108,7 @@ class Container:
     """Starts one command in a container, and follows it to its end."""
 
     def __init__(
-        self,
-        engine: Engine,
-        image_id: str,
-        python: str,
-        launch: Launch,
-        write: Write,
+        self, engine: Engine, image_id: str, python: str, launch: Launch, write: Write
     ) -> None:
         self._engine, self._api, self._python = engine, engine.api, python
         self._owner, self._last_answer = launch.owner, time.monotonic()
@@ -187,10 +187,6 @@ class Container:
             self._api.remove_container(self._id, force=True, v=True)
 
 
-def labels(owner: str) -> dict[str, str]:
-    return {OWNER_LABEL: owner, _PROCESS_LABEL: f"{_numbering()} {os.getpid()}"}
-
-
 def remove_containers(api: docker.APIClient, owner: str) -> None:
     for container in api.containers(all=True, filters={"label": OWNER_LABEL}):
         if container["Labels"][OWNER_LABEL].startswith(owner):
@@ -198,15 +194,15 @@ def remove_containers(api: docker.APIClient, owner: str) -> None:
 
 
 def remove_orphans(api: docker.APIClient) -> None:
-    """Those of a harness that was killed together with its reaper, or that lost its engine."""
+    """Remove the containers of a harness that was killed with its reaper, or lost its engine."""
     with engine_errors("list its containers"):
         for container in api.containers(all=True, filters={"label": _PROCESS_LABEL}):
-            numbering, _, pid = container["Labels"][_PROCESS_LABEL].rpartition(" ")
-            if numbering == _numbering() and not is_running(int(pid)):
+            namespace, _, pid = container["Labels"][_PROCESS_LABEL].rpartition(" ")
+            if namespace == _pid_namespace() and not is_running(int(pid)):
                 _remove(api, container["Id"])
 
 
-def _numbering() -> str:
+def _pid_namespace() -> str:
     """A process id means something only in its own namespace, on one boot of one host."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink('/proc/self/ns/pid')}"
@@ -215,13 +211,6 @@ def _numbering() -> str:
 def _remove(api: docker.APIClient, container: str) -> None:
     with contextlib.suppress(docker.errors.APIError):
         api.remove_container(container, force=True, v=True)
-
-
-# Joining the harness's terminal, or its pipes, to a container's.
-
-
-# The default begins with Ctrl-P, which shells need. The engine has no way to turn it off.
-_DETACH_KEYS = "ctrl-@,ctrl-^,ctrl-@,ctrl-^"
 
 
 def run_attached(api: docker.APIClient, container: str, terminal: bool) -> int:

@@ -1,4 +1,4 @@
-"""The connection to a Docker engine, whose every failure is ours and not a case's."""
+"""A Docker engine and its images. Each of its failures is ours, and not a case's."""
 
 import contextlib
 import os
@@ -6,13 +6,12 @@ import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import docker
 import docker.errors
 import urllib3.exceptions
 
-from repromatrix.disk.files import cache_dir
 from repromatrix.environments.bundle import current_bundle
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.packages import offline
@@ -20,6 +19,7 @@ from repromatrix.util.verbose import announced
 
 DEADLINE = 120
 ANSWERS_IN = 20  # for a question that takes the engine no work
+_FAILURES = (docker.errors.DockerException, OSError, urllib3.exceptions.HTTPError)
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def engine_errors(doing: str) -> Iterator[None]:
         yield
     except docker.errors.APIError as error:
         raise HarnessError(f"Docker could not {doing}: {error.explanation or error}") from None
-    except (docker.errors.DockerException, OSError, urllib3.exceptions.HTTPError) as error:
+    except _FAILURES as error:
         raise HarnessError(f"Docker could not {doing}: {_root_cause(error)}") from None
 
 
@@ -41,18 +41,16 @@ def _root_cause(error: BaseException) -> BaseException:
 def connect() -> docker.APIClient:
     """The engine that DOCKER_HOST names, or else that of Docker's current context."""
     try:
-        with engine_errors("answer"):
-            api = docker.from_env(timeout=ANSWERS_IN, max_pool_size=256).api
-    except HarnessError as error:
+        api = docker.from_env(timeout=ANSWERS_IN, max_pool_size=256).api
+    except _FAILURES as error:
         where = os.environ.get("DOCKER_HOST") or "the current context's address"
-        reason = str(error).partition(": ")[2]
-        raise HarnessError(f"no Docker engine answers at {where}: {reason}") from None
+        raise HarnessError(f"no Docker engine answers at {where}: {_root_cause(error)}") from None
     api.timeout = DEADLINE
     return api
 
 
 class Engine:
-    """Holds the connection to an engine, and knows whether it still answers."""
+    """The connection to an engine, which knows whether it still answers."""
 
     def __init__(self) -> None:
         self.api = connect()
@@ -85,18 +83,15 @@ class Engine:
             raise HarnessError(self._outage[1])
 
 
-# Getting images from a registry or a bundle, and finding those that earlier releases built.
-
-
 def fetch_image(api: docker.APIClient, name: str) -> dict[str, Any]:
     """An image that is already here is used as it is; otherwise it is pulled."""
     with engine_errors(f"look up the image {name}"):
-        try:
+        with contextlib.suppress(docker.errors.ImageNotFound):
             return dict(api.inspect_image(name))
-        except docker.errors.ImageNotFound:
-            pass
-    (_load if offline.enabled else _pull)(api, name)
-    with engine_errors(f"look up the image {name}"):
+        if offline.enabled:
+            _load(api, name)
+        else:
+            _pull(api, name)
         return dict(api.inspect_image(name))
 
 
@@ -129,24 +124,3 @@ def _load(api: docker.APIClient, name: str) -> None:
 def _require_success(event: dict[str, Any], doing: str) -> None:
     if failure := (event.get("errorDetail") or {}).get("message") or event.get("error"):
         raise HarnessError(f"Docker could not {doing}: {failure}")
-
-
-def save_image(api: docker.APIClient, name: str, file: IO[bytes]) -> None:
-    with announced(["docker", "save", name]), engine_errors(f"save {name}"):
-        file.writelines(api.get_image(name))
-
-
-def images_by_prefix(api: docker.APIClient) -> dict[Path, list[str]]:
-    """Return the tags of the images that hold a copy of an environment of this cache.
-
-    Environments are mounted, so none is made any more, but `clean` removes those that are left.
-    """
-    found: dict[Path, list[str]] = {}
-    with engine_errors("list its images"):
-        for image in api.images("repromatrix"):
-            steps = " ".join(step["CreatedBy"] for step in api.history(image["Id"]))
-            for tag in image.get("RepoTags") or ():
-                prefix = cache_dir() / "envs" / tag.partition(":")[2].partition("-")[0]
-                if f" {prefix}" in steps:
-                    found.setdefault(prefix, []).append(tag)
-    return found
