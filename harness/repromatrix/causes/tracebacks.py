@@ -1,4 +1,4 @@
-"""Splitting a log at its exceptions, and leaving out the source code that tracebacks quote."""
+"""Reading Python's tracebacks: their frames, their exceptions, and the packages in them."""
 
 import re
 from collections.abc import Iterable
@@ -6,8 +6,18 @@ from dataclasses import dataclass, field
 
 from repromatrix.causes.rules import rule_book
 
+# faulthandler has no comma before "in", and an exception group has bars in its margin.
+_FRAME = re.compile(r'(?m)^[ |]*File "(.+)", line (\d+)(?:,? in (.+))?$(?:\n    +(.*))?')
+_SITE_PACKAGE = re.compile(r"/site-packages/(google/\w+|[\w-]+)")
+_NOT_THE_USERS = re.compile(r"/lib/python3\.\d+t?/|^<|/incell/|\.p(yx|xd|xi)$")
+_NOTEBOOK_CELL = re.compile(r"\.(?i:ipynb), (cell \d+)$")
+# The traceback of a finalizer follows a line that ends in ">". It does not end the program.
+_FATAL_TRACEBACK = re.compile(r"(?<!>\n)Traceback \(most recent call last\):")
+_AFTER_A_TRACEBACK = re.compile(r"\nException ignored in|\(most recent call first\)")
+
+# People paste tracebacks in many forms, so these patterns are looser.
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\)\W*$")
-_FRAME = re.compile(r'\s*File "[^"]+", line \d+')
+_FRAME_START = re.compile(r'\s*File "[^"]+", line \d+')
 # IPython numbers the lines that it quotes, and rich draws a box round them.
 _STACK_LINE = re.compile(r"\s*(?:-*> *)?\d+(?: |$)|\s*[│╭╰❱]|.*\.pyx?(?::\d+,)? in \S+$")
 _IMPORT = re.compile(r"\s*(?:-*> *\d+ +)?(?:from \S+ )?import [\w(*]")
@@ -39,14 +49,66 @@ _MISSING_ATTRIBUTE = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str  # empty at a syntax error
+    code: str
+
+    @property
+    def module(self) -> str | None:
+        """The installed top-level module that the file belongs to."""
+        found = _SITE_PACKAGE.search(self.file)
+        return found[1].replace("/", ".") if found else None
+
+    @property
+    def is_users(self) -> bool:
+        return not _NOT_THE_USERS.search(self.file)
+
+    @property
+    def is_import(self) -> bool:
+        return self.code.startswith(("import ", "from "))
+
+
+def frames_in(text: str) -> list[Frame]:
+    """List the frames of tracebacks, or of faulthandler's stacks, in their printed order."""
+    return [Frame(file, int(line), name, code) for file, line, name, code in _FRAME.findall(text)]
+
+
+def last_traceback(log: str) -> list[Frame]:
+    """Return the frames of the log's last exception, outermost first."""
+    for text in reversed(_FATAL_TRACEBACK.split(log)):
+        if frames := frames_in(_AFTER_A_TRACEBACK.split(text)[0]):
+            return frames
+    return []
+
+
+def notebook_cell(log: str) -> str | None:
+    """Name the cell that a notebook was running when it failed, as in "cell 3"."""
+    for frame in reversed(frames_in(log)):
+        cell = _NOTEBOOK_CELL.search(frame.file)
+        if cell and frame.function in ("", "<module>"):
+            return cell[1]
+    return None
+
+
+def missing_module(evidence: str) -> str | None:
+    found = re.search(r"No module named '?([\w.]+)", evidence)
+    return found[1] if found else None
+
+
+def without_paths(evidence: str) -> str:
+    """Leave out where the environment lies, which differs between trials and between hosts."""
+    return re.sub(r"/[^\s'\"()]*/site-packages/", "", evidence)
+
+
 @dataclass
 class RaisedException:
-    """Holds an exception's own line, its stack, and the lines up to the next exception."""
-
-    line: str
-    chained: bool
+    line: str  # as in "KeyError: 'label'"
+    chained: bool  # raised while the one before it was being handled
     stack: list[str]
-    after: list[str] = field(default_factory=list)
+    after: list[str] = field(default_factory=list)  # the lines up to the next exception
 
     @property
     def lines(self) -> list[str]:
@@ -61,14 +123,15 @@ class RaisedException:
     @property
     def _last_frame(self) -> list[str]:
         """The frame that is to blame, and all that follows it in the stack."""
-        places = [at for at, line in enumerate(self.stack) if _PLACE.search(line)]
-        # A __getattr__ or a decorator only passes on the mistake of its caller.
-        own = [at for at in places if not _GO_BETWEEN.search(self.stack[at])]
-        return self.stack[own[-1] :] if own else []
+        for at, line in reversed(list(enumerate(self.stack))):
+            # A __getattr__ or a decorator only passes on the mistake of its caller.
+            if _PLACE.search(line) and not _GO_BETWEEN.search(line):
+                return self.stack[at:]
+        return []
 
     @property
     def is_in_a_package(self) -> bool:
-        return any(map(packages_in, self._last_frame[:1]))
+        return bool(self._last_frame and packages_in(self._last_frame[0]))
 
     @property
     def is_on_import(self) -> bool:
@@ -88,16 +151,16 @@ class RaisedException:
 
 
 def packages_in(text: str) -> list[str]:
-    """List the installed packages whose files a text names, in their order."""
-    return list(dict.fromkeys(map(_name, _INSTALLED.finditer(text.replace("\\", "/")))))
-
-
-def _name(found: re.Match[str]) -> str:
-    if found["package"] == "tensorflow_core":  # where TensorFlow 1.15 to 2.1 keep their code
-        return "tensorflow"
-    if found["node"]:
-        return f"the custom node {found['node']}"
-    return found["package"] or found["comfy"] or "the model's remote code"
+    """Name the installed code whose files a text mentions: top-level modules, and plugins."""
+    names = []
+    for found in _INSTALLED.finditer(text.replace("\\", "/")):
+        if found["package"] == "tensorflow_core":  # where TensorFlow 1.15 to 2.1 keep their code
+            names.append("tensorflow")
+        elif found["node"]:
+            names.append(f"the custom node {found['node']}")
+        else:
+            names.append(found["package"] or found["comfy"] or "the model's remote code")
+    return list(dict.fromkeys(names))
 
 
 def split_at_exceptions(lines: Iterable[str]) -> tuple[list[str], list[RaisedException]]:
@@ -117,7 +180,7 @@ def split_at_exceptions(lines: Iterable[str]) -> tuple[list[str], list[RaisedExc
             ignored = True
         elif _TRACEBACK.search(line) and not rule_book().warnings.search(line):
             margin, stack = indent, []
-        elif _FRAME.match(line):
+        elif _FRAME_START.match(line):
             stack.append(line)
             if ", in " in line:
                 margin = max(indent - 2, 0)

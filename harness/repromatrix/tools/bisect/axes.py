@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from packaging.version import Version
 
+from repromatrix.causes.tracebacks import missing_module
 from repromatrix.environments.lock import IndexPackage, LockedEnvironment
 from repromatrix.environments.provider import list_versions
 from repromatrix.environments.request import EnvironmentRequest
@@ -18,7 +19,6 @@ from repromatrix.packages.frameworks import framework_of, plain_name
 from repromatrix.packages.modules import providers_of
 from repromatrix.packages.releases import Release, dated_releases, first_wheel_day, list_releases
 from repromatrix.store.runs import now
-from repromatrix.tools.bisect.frames import missing_module
 from repromatrix.tools.bisect.result import SearchStep
 from repromatrix.tools.bisect.trials import (
     CellTrials,

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from repromatrix.causes.tracebacks import without_paths
 from repromatrix.model import MEASURED, Layer
 from repromatrix.results.side_by_side import Differences
 from repromatrix.tools.bisect.algorithms import Side
-from repromatrix.tools.bisect.frames import without_paths
 from repromatrix.tools.bisect.trials import Trial, outcome_of
 from repromatrix.util.text import count, one_line
 

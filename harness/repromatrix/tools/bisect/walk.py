@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
+from repromatrix.causes.tracebacks import last_traceback, without_paths
 from repromatrix.errors import UnavailableError, UsageError
 from repromatrix.model import Cell
 from repromatrix.packages.frameworks import plain_name
@@ -12,7 +13,6 @@ from repromatrix.results.side_by_side import Differences, differing
 from repromatrix.tools.bisect.algorithms import Side, narrow, outward, smallest_set
 from repromatrix.tools.bisect.axes import DayAxis, ReleaseAxis
 from repromatrix.tools.bisect.between import LockedCell, PackageSwapper
-from repromatrix.tools.bisect.frames import last_traceback, without_paths
 from repromatrix.tools.bisect.result import SearchResult
 from repromatrix.tools.bisect.sides import SideClassifier
 from repromatrix.tools.bisect.trials import CellTrials, Trial, lock_differences, outcome_of

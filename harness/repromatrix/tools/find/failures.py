@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from repromatrix.causes.tracebacks import Frame, last_traceback, missing_module
 from repromatrix.packages.modules import is_from_python_2, providers_of, was_in_python_3
-from repromatrix.tools.bisect.frames import Frame, last_traceback, missing_module
 from repromatrix.tools.bisect.trials import Trial
 from repromatrix.tools.find.calendar import PYTHON
 

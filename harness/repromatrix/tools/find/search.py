@@ -8,8 +8,8 @@ from typing import Any
 
 from packaging.version import Version
 
+from repromatrix.causes.tracebacks import without_paths
 from repromatrix.environments.export import Export, cut_notice
-from repromatrix.tools.bisect.frames import without_paths
 from repromatrix.tools.find.attempts import Attempt, AttemptRunner, GpuBuilds
 from repromatrix.tools.find.calendar import PYTHON, Held, spread
 from repromatrix.util.text import one_line
