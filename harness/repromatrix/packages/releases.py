@@ -3,13 +3,14 @@
 import contextlib
 import platform
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import requests
-from packaging import tags
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 from pypi_simple import (
@@ -25,19 +26,30 @@ from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.packages import offline
 from repromatrix.packages.framework_index import BuildIndex
 from repromatrix.packages.index_settings import chosen_indexes
-from repromatrix.util.versions import parse_version
+from repromatrix.util.versions import parse_version, satisfies
 
 TIMEOUT = 60
-_REMOTE = ("http://", "https://")
+REMOTE = ("http://", "https://")
 
 
 @dataclass(frozen=True)
 class WheelLink:
-    """Points to a wheel for Linux on one kind of CPU."""
+    """A file that an index lists."""
 
     file: DistributionPackage
     version: Version
     index_url: str
+
+    @property
+    def tags(self) -> frozenset[Tag]:
+        try:
+            return parse_wheel_filename(self.file.filename)[3]
+        except InvalidWheelFilename:
+            return frozenset()
+
+    def is_for(self, platforms: str) -> bool:
+        """Whether it is a wheel with a platform tag that matches this pattern."""
+        return any(re.fullmatch(platforms, tag.platform) for tag in self.tags)
 
     def fits(self, python: str) -> bool:
         minor = Version(python).minor
@@ -45,12 +57,12 @@ class WheelLink:
             # `3.10` stands for its newest patch release.
             if f"3.{minor}.99" not in SpecifierSet(self.file.requires_python or ""):
                 return False
-        return any((tag.interpreter, tag.abi) in _abis_of(minor) for tag in _tags(self.file))
+        return any((tag.interpreter, tag.abi) in _abis_of(minor) for tag in self.tags)
 
 
 @dataclass(frozen=True)
 class Release:
-    """Describes a version that has a wheel for Linux, or a source distribution."""
+    """A version that has a wheel for Linux, or a source distribution."""
 
     version: Version
     day: str | None = None  # of its first upload
@@ -62,61 +74,52 @@ class Release:
         return any(wheel.fits(python) for wheel in self.wheels)
 
 
-def list_releases(
-    project: str,
-    index: BuildIndex | None = None,
-    options: Sequence[str] = (),
-    machine: str | None = None,
-) -> list[Release]:
-    """List a project's releases, oldest first, with yanked ones and pre-releases.
+@dataclass(frozen=True)
+class Releases:
+    """Lists releases, oldest version first. A process asks the index once for each project."""
 
-    `options` are the lines of a requirements file, which may name indexes. The wheels are those for
-    `machine`: by default this host's kind of CPU, or x86-64 from another system than Linux.
-    """
-    offline.require_online(f"the list of {project}'s releases")
-    by_version: dict[Version, list[DistributionPackage]] = {}
-    index_of: dict[str, str] = {}
-    for url, file in _find_files(project, index, options):
-        if index_of.setdefault(file.filename, url) != url:
-            continue
-        version = parse_version(file.version or "")
-        if version and (file.package_type == "sdist" or _is_for(file, "any|.*linux.*")):
-            by_version.setdefault(version, []).append(file)
-    machine = machine or (platform.machine() if platform.system() == "Linux" else "x86_64")
-    here = rf"any|(many)?linux\w*_{machine}"
-    return [
-        Release(
-            version,
-            day=min((str(f.upload_time.date()) for f in files if f.upload_time), default=None),
-            yanked=all(file.is_yanked for file in files),
-            wheels=tuple(
-                WheelLink(f, version, index_of[f.filename]) for f in files if _is_for(f, here)
-            ),
-            is_compiled=any(_is_for(file, ".*linux.*") for file in files),
-        )
-        for version, files in sorted(by_version.items())
-    ]
+    options: tuple[str, ...] = ()  # the lines of a requirements file, which may name indexes
+    machine: str | None = None  # the CPU that the wheels are for; by default this host's
+    index: BuildIndex | None = None  # a framework's own index, in place of the usual ones
 
+    def all(self, name: str) -> list[Release]:
+        """Include yanked ones and pre-releases. Raise UnavailableError for an unknown project."""
+        releases = _list_releases(self, name)
+        if releases is None:
+            raise UnavailableError(f"The index has no project '{name}'.")
+        return releases
 
-def _tags(file: DistributionPackage) -> frozenset[tags.Tag]:
-    try:
-        return parse_wheel_filename(file.filename)[3]
-    except InvalidWheelFilename:
-        return frozenset()
+    def all_or_none(self, name: str) -> list[Release]:
+        """As `all`, but a project that the index lacks, such as a local wheel's, has none."""
+        return _list_releases(self, name) or []
 
+    def final(self, name: str) -> list[Release]:
+        """Leave out yanked ones and pre-releases."""
+        return [r for r in self.all_or_none(name) if not (r.yanked or r.version.is_prerelease)]
 
-def _is_for(file: DistributionPackage, platforms: str) -> bool:
-    return any(re.fullmatch(platforms, tag.platform) for tag in _tags(file))
+    def dated(self, name: str) -> list[Release]:
+        """List those that have a day, with yanked ones but no pre-releases."""
+        return [r for r in self.all_or_none(name) if r.day and not r.version.is_prerelease]
 
+    def up_to(self, name: str, day: str) -> list[Release]:
+        """List the final releases that had been made by that day."""
+        return [release for release in self.final(name) if release.day and release.day <= day]
 
-@cache
-def _abis_of(minor: int) -> set[tuple[str, str]]:
-    """Return the pairs of interpreter and ABI tags that CPython 3.`minor` installs."""
-    name = f"cp3{minor}"
-    own = tags.cpython_tags((3, minor), [name + "m" * (minor < 8)], ["any"])
-    return {
-        (t.interpreter, t.abi) for t in (*own, *tags.compatible_tags((3, minor), name, ["any"]))
-    }
+    def newest(self, name: str, wanted: str = "any") -> Release | None:
+        """Return the newest final release that a version or specifier accepts."""
+        for release in reversed(self.final(name)):
+            if satisfies(str(release.version), wanted):
+                return release
+        return None
+
+    def first_wheel_day(self, name: str, python: str) -> str | None:
+        """Return the day from which it could be installed on that Python without compiling."""
+        days = []
+        for release in self.dated(name):
+            for wheel in release.wheels:
+                if release.is_compiled and wheel.file.upload_time and wheel.fits(python):
+                    days.append(str(wheel.file.upload_time.date()))
+        return min(days, default=None)
 
 
 def endpoint(options: Sequence[str] = ()) -> str:
@@ -129,7 +132,7 @@ def outage(error: object) -> HarnessError:
 
 def require_answer(url: str) -> None:
     """Raise if the index is down, so that a 404 is not mistaken for a missing project."""
-    if offline.enabled or not url.startswith(_REMOTE):
+    if offline.enabled or not url.startswith(REMOTE):
         return
     status = None
     for page in (f"{url}pip/", url):
@@ -143,50 +146,93 @@ def require_answer(url: str) -> None:
     raise outage(f"{url} answers {status}. Check its address and your credentials.")
 
 
-def _find_files(
-    project: str, index: BuildIndex | None, options: Sequence[str]
-) -> list[tuple[str, DistributionPackage]]:
-    """Return each file with its index, from the same indexes that a resolution would use."""
-    chosen, main = chosen_indexes(options), index.url() if index else endpoint(options)
-    first = ([url] for url in chosen.first if url.startswith(_REMOTE))
-    extra = (url for url in chosen.extra if url.startswith(_REMOTE))
-    for urls in [[main]] if index else [*first, [main, *extra]]:
-        pages = {url: page for url in urls if (page := _list_files(project, url)) is not None}
+@cache
+def _list_releases(source: Releases, name: str) -> list[Release] | None:
+    offline.require_online(f"the list of {name}'s releases")
+    pages = _project_pages(source, name)
+    if not pages:
+        return None
+    by_version: dict[Version, dict[str, WheelLink]] = defaultdict(dict)
+    for url, files in pages.items():
+        for file in files:
+            version = parse_version(file.version or "")
+            if version is None:
+                continue
+            link = WheelLink(file, version, url)
+            if file.package_type == "sdist" or link.is_for("any|.*linux.*"):
+                by_version[version].setdefault(file.filename, link)  # the first index wins
+    machine = source.machine or (platform.machine() if platform.system() == "Linux" else "x86_64")
+    releases = []
+    for version in sorted(by_version):
+        links = by_version[version].values()
+        days = [str(link.file.upload_time.date()) for link in links if link.file.upload_time]
+        release = Release(
+            version,
+            day=min(days, default=None),
+            yanked=all(link.file.is_yanked for link in links),
+            wheels=tuple(link for link in links if link.is_for(rf"any|(many)?linux\w*_{machine}")),
+            is_compiled=any(link.is_for(".*linux.*") for link in links),
+        )
+        releases.append(release)
+    return releases
+
+
+def _project_pages(source: Releases, name: str) -> dict[str, list[DistributionPackage]]:
+    """Return the project's files on each index that a resolution would take them from."""
+    if source.index:
+        main = source.index.url()
+        groups = [[main]]
+    else:
+        main, chosen = endpoint(source.options), chosen_indexes(source.options)
+        groups = [[url] for url in chosen.first if url.startswith(REMOTE)]
+        groups.append([main, *(url for url in chosen.extra if url.startswith(REMOTE))])
+    for urls in groups:
+        pages = {}
+        for url in urls:
+            files = _list_files(name, url)
+            if files is not None:
+                pages[url] = files
         if pages:
-            return [(url, file) for url, files in pages.items() for file in files]
+            return pages
     require_answer(main)
-    raise UnavailableError(f"The index has no project '{project}'.")
+    return {}
 
 
-def _list_files(project: str, url: str) -> list[DistributionPackage] | None:
+def _list_files(name: str, url: str) -> list[DistributionPackage] | None:
     try:
         with PyPISimple(url) as index:
-            return index.get_project_page(project, timeout=TIMEOUT).packages
+            return index.get_project_page(name, timeout=TIMEOUT).packages
     except NoSuchProjectError:
         return None
     except (OSError, ValueError, UnsupportedContentTypeError, UnsupportedRepoVersionError) as error:
         # PyTorch's index refuses a name that it lacks. A refusal of all names is found later.
-        if getattr(getattr(error, "response", None), "status_code", None) == 403:
+        response = getattr(error, "response", None)
+        if response is not None and response.status_code == 403:
             return None
         raise outage(error) from None
 
 
-# The days on which a package's releases and wheels came out.
-
-
 @cache
+def _abis_of(minor: int) -> set[tuple[str, str]]:
+    """Return the pairs of interpreter and ABI tags that CPython 3.`minor` installs."""
+    name = f"cp3{minor}"
+    own = cpython_tags((3, minor), [f"{name}m" if minor < 8 else name], ["any"])
+    generic = compatible_tags((3, minor), name, ["any"])
+    return {(tag.interpreter, tag.abi) for tag in (*own, *generic)}
+
+
+def list_releases(
+    project: str,
+    index: BuildIndex | None = None,
+    options: Sequence[str] = (),
+    machine: str | None = None,
+) -> list[Release]:
+    return Releases(tuple(options), machine, index).all(project)
+
+
 def dated_releases(name: str, options: tuple[str, ...]) -> list[Release]:
-    """List the final releases that have a day, yanked ones too, by version."""
-    try:
-        listed = list_releases(name, options=options)
-    except UnavailableError:
-        return []  # it came from a folder of wheels
-    return [release for release in listed if release.day and not release.version.is_prerelease]
+    return Releases(options).dated(name)
 
 
 def first_wheel_day(name: str, python: str, options: tuple[str, ...]) -> str | None:
-    """Return the day from which the package could be installed on that Python without compiling."""
-    releases = (release for release in dated_releases(name, options) if release.is_compiled)
-    wheels = (wheel for release in releases for wheel in release.wheels if wheel.fits(python))
-    times = (wheel.file.upload_time for wheel in wheels)
-    return min((str(time.date()) for time in times if time), default=None)
+    return Releases(options).first_wheel_day(name, python)
