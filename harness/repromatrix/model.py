@@ -26,6 +26,7 @@ Cause = Literal[
     "missing-package",
     "unknown",
 ]
+ComparisonCause = Literal["diverged"]  # what `expect` calls the problems of results/checks.py
 Verdict = Literal["reference", "identical", "within", "diverged", "incomparable", "no-reference"]
 PredictedOutcome = Literal[
     "compatible", "jit", "kernel-mismatch", "driver-mismatch", "gpu-oom", "cpu-only", "unknown"
@@ -41,6 +42,7 @@ Setting = bool | int | str
 KeyKind = Literal["builtin", "package", "variable", "param"]
 
 CAUSES: tuple[Cause, ...] = get_args(Cause)
+COMPARISON_CAUSES: tuple[ComparisonCause, ...] = get_args(ComparisonCause)
 STATUSES: tuple[Status, ...] = get_args(Status)
 # How far a control run's clock is set back, in seconds. Every part of the date and time changes.
 CLOCK_SHIFT = 4181 * 86400 + 7 * 3600 + 23 * 60 + 19
@@ -132,7 +134,7 @@ class Expectation(FrozenModel):
 
     when: Selector = ()
     tests: tuple[str, ...] = ()
-    cause: Cause | Literal["diverged"]
+    cause: str  # a Cause or a ComparisonCause
     match: str | None = None
     up_to: tuple[tuple[str, Extent], ...] = ()  # by result; empty if any divergence is expected
     note: str | None = None

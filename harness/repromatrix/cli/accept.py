@@ -19,9 +19,10 @@ from repromatrix.cli.options import (
 from repromatrix.disk.files import write_durably
 from repromatrix.errors import UsageError
 from repromatrix.matrix.load import Matrix
+from repromatrix.matrix.selectors import resolved_facts
 from repromatrix.matrix.where import select
 from repromatrix.model import CASE_RULES, MEASURED, Expectation, Plan
-from repromatrix.results.expectations import check_expectations
+from repromatrix.results.expectations import judge_cell, matching_entries
 from repromatrix.results.merge import current_matrix, runs_differently
 from repromatrix.results.table import Row, Table, load_table
 from repromatrix.tools.accept.entries import ListPlanner
@@ -141,7 +142,14 @@ def _verify(
     current = {cell.id for cell in plan.cells}
     right = (row for row in table.rows if row.check.expected and row.cell.id in current)
     if not is_sound or not all(
-        check_expectations(plan, row.cell, row.result, row.divergence, row.differs_from).expected
+        judge_cell(
+            row.cell.case,
+            matching_entries(
+                plan.cases[row.cell.case], resolved_facts(plan, row.cell, row.result.observed)
+            ),
+            row.result,
+            row.checks,
+        ).expected
         for row in (*accepted, *right)
     ):
         raise UsageError("The edit did not have the planned effect.")

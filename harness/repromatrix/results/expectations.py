@@ -1,58 +1,156 @@
-"""Whether a cell's outcome is the one that the matrix file expects."""
+"""Judging a cell's checks by the `expect` entries of its case."""
 
 import fnmatch
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from more_itertools import map_reduce
-
 from repromatrix.causes.rules import is_kind_of
-from repromatrix.matrix.selectors import matches, resolved_facts
+from repromatrix.matrix.selectors import Facts, matches
 from repromatrix.model import (
+    CAUSES,
     MEASURED,
-    Cell,
-    Divergence,
+    Case,
     Expectation,
     Extent,
     Failure,
-    Plan,
     PytestResult,
     Result,
     Simulation,
 )
+from repromatrix.results.checks import Check, failed
 
-# An `expect` entry's `up_to`: which results may diverge, and how far.
-
-
-_MARGIN = 1.1  # the same divergence comes out a little larger on another host
-
-
-def extents_of(divergence: Divergence) -> dict[str, Extent]:
-    """Name every result that is past tolerance, and the traced module that is at fault."""
-    extents = dict(divergence.past_tolerance)
-    if layer := divergence.layer:
-        name = f"module {layer.module or layer.class_name}"
-        extents[name] = layer.rel_l2 or layer.kind
-    return extents
+# A simulated kernel computes nothing and takes no time or host memory, so these may never show.
+_HIDDEN_BY_SIMULATION = {
+    *("nan", "hang", "gpu-fault", "crash", "host-oom", "communication", "shared-memory")
+}
+# A script that has read made-up values may have taken another path, and missed these too.
+_HIDDEN_BY_MADE_UP_VALUES = _HIDDEN_BY_SIMULATION | {"unknown", "no-data"}
 
 
-def to_accept(divergence: Divergence) -> tuple[tuple[str, Extent], ...]:
-    """Return what was seen, with each error rounded up to two digits."""
-    accepted = []
-    for name, extent in extents_of(divergence).items():
-        if isinstance(extent, float) and extent > 0:
-            limit = _MARGIN * extent + (divergence.noise or 0)
-            unit = 10 ** (math.floor(math.log10(limit)) - 1)
-            extent = float(f"{math.ceil(limit / unit) * unit:.2g}")
-        accepted.append((name, extent))
-    return tuple(accepted)
+@dataclass(frozen=True)
+class Judgement:
+    """Whether a cell did what the matrix file expects.
+
+    `expected` is None if it was not measured, unless its simulation contradicts the file.
+    """
+
+    expected: bool | None
+    surprise: str | None = None  # what was expected instead
+    note: str | None = None
+    tests: tuple[str, ...] = ()  # those that did not do what was expected
+    suggestion: str | None = None  # where an entry names a cause that has a more exact name
 
 
-def beyond(up_to: Mapping[str, Extent], divergence: Divergence) -> str | None:
-    """Say in what way a divergence goes beyond an entry's limits, if it does."""
-    for name, extent in extents_of(divergence).items():
-        limit = _limit_for(name, up_to)
+class Entries:
+    """Sorts the entries that match one cell by what they apply to.
+
+    The first entry for the whole cell ends the search. Only if it expects a comparison to fail
+    may later entries expect other comparisons to fail too.
+    """
+
+    def __init__(self, matching: Sequence[Expectation]) -> None:
+        self.for_tests: list[Expectation] = []
+        self.for_cell: Expectation | None = None
+        self.for_comparisons: dict[str, Expectation] = {}  # by cause
+        for entry in matching:
+            if self.for_cell is None and entry.tests:
+                self.for_tests.append(entry)
+            elif entry.cause not in CAUSES:
+                self.for_cell = self.for_cell or entry
+                self.for_comparisons.setdefault(entry.cause, entry)
+            elif self.for_cell is None:
+                self.for_cell = entry
+                break
+
+
+def matching_entries(case: Case, facts: Facts) -> Entries:
+    return Entries([entry for entry in case.expect if matches(entry.when, facts)])
+
+
+def judge_cell(case: str, entries: Entries, result: Result, checks: Sequence[Check]) -> Judgement:
+    if result.simulation:
+        return _judge_simulation(entries, result.simulation)
+    if result.status not in MEASURED:
+        return Judgement(None)
+    if result.status == "flaky":
+        return Judgement(False, "expected the repeats to agree")
+    judgement = judge(entries, result, checks)
+    if judgement.expected and (suggestion := _more_exact_cause(case, entries, result)):
+        return replace(judgement, suggestion=suggestion)
+    return judgement
+
+
+def judge(entries: Entries, result: Result, checks: Sequence[Check] = ()) -> Judgement:
+    return _judge_outcome(entries, result) or _judge_comparisons(entries, checks)
+
+
+def _judge_outcome(entries: Entries, result: Result) -> Judgement | None:
+    """Return None if the cell is left for its comparisons to decide."""
+    entry = entries.for_cell
+    if result.stopped_early and not _quotes_early_end(entry, result):
+        return Judgement(False, f"expected every test to run, but {result.stopped_early}")
+
+    by_test = entries_by_test(result.tests, entries.for_tests)
+    first_used = None
+    has_unnamed_failure = False
+    surprises: dict[str, Expectation | None] = {}
+    for test in result.tests:
+        if test.status != "skip" and test.id in by_test:
+            first_used = first_used or by_test[test.id][0]
+            if unexplained_failures(test, by_test[test.id]):
+                surprises[test.id] = by_test[test.id][0]
+        elif test.status == "fail":
+            has_unnamed_failure = True
+            if not explains_test(entry, test):
+                surprises[test.id] = entry
+    if surprises:
+        test_id, unmet = next(iter(surprises.items()))
+        judgement = _judged_by(unmet, False)
+        surprise = f"{judgement.surprise} in {test_id}"
+        return replace(judgement, surprise=surprise, tests=tuple(surprises))
+
+    if result.status == "fail" and not result.only_tests_failed:
+        return _judged_by(entry, all(_expects(entry, failure) for failure in _failures(result)))
+    if has_unnamed_failure:
+        return _judged_by(entry, True)
+    if any(test.outcome == "not-run" for test in result.tests):
+        return Judgement(False, "expected every test to run, but collecting them failed")
+    if entry is None:
+        return _judged_by(first_used, True) if first_used else None
+    # A cell that was to fail has not.
+    return _judged_by(entry, False) if entry.cause in CAUSES else None
+
+
+def _quotes_early_end(entry: Expectation | None, result: Result) -> bool:
+    """Nothing else excuses a suite that stopped early."""
+    if entry is None or not entry.match:
+        return False
+    return entry.cause == result.cause == "no-data" and entry.match in (result.evidence or "")
+
+
+def _judge_comparisons(entries: Entries, checks: Sequence[Check]) -> Judgement:
+    comparisons = [check for check in checks if check.is_comparison]
+    for check in failed(comparisons):
+        entry = entries.for_comparisons.get(check.cause)
+        if entry is None:
+            return Judgement(False, f"expected {check.surprise or 'a pass'}")
+        if excess := _past_limits(entry, check):
+            return Judgement(False, f"expected {excess}", entry.note)
+        if not check.is_expected_by(entry):
+            return _judged_by(entry, False)
+    for cause, entry in entries.for_comparisons.items():
+        answers = {check.passed for check in comparisons if check.cause == cause}
+        if True in answers and False not in answers:  # a check that was not made refutes nothing
+            return _judged_by(entry, False)
+    return _judged_by(entries.for_cell, True)
+
+
+def _past_limits(entry: Expectation, check: Check) -> str | None:
+    """Say what the entry's `up_to` asks for, if the check found more than that."""
+    if not entry.up_to:
+        return None
+    for name, extent in check.extents.items():
+        limit = _limit_for(name, dict(entry.up_to))
         if limit is None:
             return f"'{name}' to agree with the reference"
         if isinstance(limit, float) and isinstance(extent, float):
@@ -63,7 +161,7 @@ def beyond(up_to: Mapping[str, Extent], divergence: Divergence) -> str | None:
     return None
 
 
-def _limit_for(name: str, up_to: Mapping[str, Extent]) -> Extent | None:
+def _limit_for(name: str, up_to: dict[str, Extent]) -> Extent | None:
     """A name that ends in * stands for all that start like it."""
     if name in up_to:
         return up_to[name]
@@ -73,175 +171,55 @@ def _limit_for(name: str, up_to: Mapping[str, Extent]) -> Extent | None:
     return None
 
 
-# A simulated kernel computes nothing and takes no time or host memory, so these may never show.
-_BEYOND_SIMULATION = frozenset(
-    ("nan", "diverged", "hang", "gpu-fault", "crash", "host-oom", "communication", "shared-memory")
-)
-# A script that has read made-up values may have taken another path, and missed these too.
-_BEYOND_AFTER_READING = _BEYOND_SIMULATION | {"unknown", "no-data"}
-
-
-@dataclass(frozen=True)
-class ExpectationCheck:
-    """Says whether a cell did what was expected.
-
-    `expected` is None if it was not measured, unless its simulation contradicts the matrix file.
-    """
-
-    expected: bool | None
-    surprise: str | None = None  # what was expected instead
-    note: str | None = None
-    tests: tuple[str, ...] = ()  # those that did not do what was expected
-    suggestion: str | None = None  # where an entry names a cause that now has a more exact name
-
-
-def check_expectations(
-    plan: Plan, cell: Cell, result: Result, divergence: Divergence | None, differs_from: str | None
-) -> ExpectationCheck:
-    """`differs_from` names a cell with other numbers, where neither has a reference."""
-    if result.simulation:
-        return _check_simulation(plan, cell, result.simulation)
-    if result.status not in MEASURED:
-        return ExpectationCheck(None)
-    if result.status == "flaky":
-        return ExpectationCheck(False, "expected the repeats to agree")
-    rule, test_rules = _rules_for(plan, cell, result)
-    check = check_rules(rule, test_rules, result, divergence, differs_from)
-    if not check.expected:
-        return check
-    return replace(check, suggestion=next(_new_names(cell.case, rule, test_rules, result), None))
-
-
-def _check_simulation(plan: Plan, cell: Cell, simulation: Simulation) -> ExpectationCheck:
+def _judge_simulation(entries: Entries, simulation: Simulation) -> Judgement:
     """A simulation can contradict the matrix file, but never confirm it."""
     result = simulation.result
     if result is None:
-        return ExpectationCheck(None)
-    untold = _BEYOND_AFTER_READING if simulation.read_computed_values else _BEYOND_SIMULATION
-    rule, test_rules = _rules_for(plan, cell, result)
+        return Judgement(None)
+    hidden = _HIDDEN_BY_MADE_UP_VALUES if simulation.read_computed_values else _HIDDEN_BY_SIMULATION
 
-    # A test that gets to its end says nothing of a failure that could not have shown.
-    names = NamedTests(result.tests)
-    excused: set[str] = set()
-    for test_rule in test_rules:
-        if test_rule.cause in untold:
-            for name in test_rule.tests:
-                excused.update(test.id for test in names.find(name) if test.status == "pass")
-    tests = tuple(test for test in result.tests if test.id not in excused)
-    result = result.model_copy(update={"tests": tests})
+    # A test that passes says nothing of a failure that could not have shown.
+    untestable = [entry for entry in entries.for_tests if entry.cause in hidden]
+    excused = entries_by_test(result.tests, untestable)
+    tests = [test for test in result.tests if test.status != "pass" or test.id not in excused]
+    result = result.model_copy(update={"tests": tuple(tests)})
 
     # Nor does the whole cell, if it would be as expected without that entry.
-    if rule and rule.cause in untold and check_rules(None, test_rules, result, None, None).expected:
-        return ExpectationCheck(None)
-    check = check_rules(rule, test_rules, result, None, None)
-    return ExpectationCheck(None) if check.expected else check
+    entry = entries.for_cell
+    if entry and entry.cause in hidden and judge(Entries(entries.for_tests), result).expected:
+        return Judgement(None)
+    judgement = judge(entries, result)
+    return Judgement(None) if judgement.expected else judgement
 
 
-def _new_names(
-    case: str, rule: Expectation | None, test_rules: list[Expectation], result: Result
-) -> Iterator[str]:
-    """Suggest today's name of the cause, for each entry that matches by an older one."""
-    names = NamedTests(result.tests if test_rules else ())
-    pairs = [(r, t.failure) for r in test_rules for name in r.tests for t in names.find(name)]
-    for entry, failure in [(rule, result.failure), *pairs]:
+def _more_exact_cause(case: str, entries: Entries, result: Result) -> str | None:
+    """Suggest a new `cause` for an entry that matches only by a more general one."""
+    pairs = [(entries.for_cell, result.failure)]
+    by_test = entries_by_test(result.tests, entries.for_tests)
+    for test in result.tests:
+        for test_entry in by_test.get(test.id, ()):
+            pairs.append((test_entry, test.failure))
+    for entry, failure in pairs:
         if entry and failure and entry.cause != failure.cause and _expects(entry, failure):
-            yield (
+            return (
                 f"An `expect` entry of {case} still matches as {entry.cause}, but that failure is "
                 f"now called {failure.cause}. Change its `cause`."
             )
+    return None
 
 
-def check_rules(
-    rule: Expectation | None,
-    test_rules: list[Expectation],
-    result: Result,
-    divergence: Divergence | None,
-    differs_from: str | None,
-) -> ExpectationCheck:
-    """Judge a result by the rule for its whole cell, and by those for single tests."""
-    return _check_failures(result, rule, test_rules) or _check_numbers(
-        rule, divergence, differs_from
-    )
-
-
-def _check_failures(
-    result: Result, rule: Expectation | None, test_rules: list[Expectation]
-) -> ExpectationCheck | None:
-    """Return None if nothing has failed, and no test was expected to."""
-    # Only a rule that quotes the early end itself can excuse it.
-    if result.stopped_early and not (
-        rule
-        and rule.match
-        and result.cause == "no-data"
-        and _explains(rule, "no-data", result.evidence)
-    ):
-        return ExpectationCheck(False, f"expected every test to run, but {result.stopped_early}")
-
-    known: list[Expectation] = []
-    unexplained = []
-    surprises: dict[str, Expectation | None] = {}
-    names = NamedTests(result.tests if test_rules else ())
-    rules_by_test = map_reduce(
-        ((test, r) for r in test_rules for name in r.tests for test in names.find(name)),
-        lambda pair: pair[0].id,
-        lambda pair: pair[1],
-    )
-    for test in (test for test in result.tests if test.status != "skip"):
-        if its_rules := rules_by_test.get(test.id):
-            known.append(its_rules[0])
-            if unexplained_failures(test, its_rules):
-                surprises[test.id] = its_rules[0]
-        elif test.status == "fail":
-            unexplained.append(test)
-            if not explains_test(rule, test):
-                surprises[test.id] = rule
-    if surprises:
-        test_id, its_rule = next(iter(surprises.items()))
-        surprise = f"expected {_wording(its_rule)} in {test_id}"
-        return ExpectationCheck(
-            False, surprise, its_rule.note if its_rule else None, tuple(surprises)
-        )
-
-    if result.status == "fail" and not result.only_tests_failed:
-        return _by(rule, all(_expects(rule, failure) for failure in _failures(result)))
-    if unexplained:
-        return _by(rule, True)
-    if any(test.outcome == "not-run" for test in result.tests):
-        return ExpectationCheck(False, "expected every test to run, but collecting them failed")
-    return _by(known[0], True) if known and not rule else None
-
-
-def _check_numbers(
-    rule: Expectation | None, divergence: Divergence | None, differs_from: str | None
-) -> ExpectationCheck:
-    verdict = divergence and divergence.verdict
-    if rule and rule.up_to and divergence and (excess := beyond(dict(rule.up_to), divergence)):
-        return ExpectationCheck(False, f"expected {excess}", rule.note)
-    if divergence and divergence.differs:
-        return _by(rule, _explains(rule, divergence.verdict, divergence.detail))
-    if verdict == "no-reference" and differs_from:
-        if rule and rule.cause == "diverged":
-            return _by(rule, True)
-        why = f"expected the same numbers as {differs_from}, since their reference did not pass"
-        return ExpectationCheck(False, why)
-    # A cell that was compared with nothing cannot have diverged.
-    uncompared = verdict not in ("identical", "within")
-    return _by(rule, rule is None or (rule.cause == "diverged" and uncompared))
-
-
-def _rules_for(
-    plan: Plan, cell: Cell, result: Result
-) -> tuple[Expectation | None, list[Expectation]]:
-    """The first rule for the whole cell, and the rules for single tests that stand before it."""
-    rules = plan.cases[cell.case].expect
-    facts = resolved_facts(plan, cell, result.observed) if rules else {}
-    test_rules: list[Expectation] = []
-    for rule in rules:
-        if matches(rule.when, facts):
-            if not rule.tests:
-                return rule, test_rules
-            test_rules.append(rule)
-    return None, test_rules
+def entries_by_test(
+    tests: Sequence[PytestResult], entries: Sequence[Expectation]
+) -> dict[str, list[Expectation]]:
+    """List the entries that name each test, by its id."""
+    found: dict[str, list[Expectation]] = {}
+    if entries:  # the index of a large suite is slow to build
+        names = NamedTests(tests)
+        for entry in entries:
+            for name in entry.tests:
+                for test in names.find(name):
+                    found.setdefault(test.id, []).append(entry)
+    return found
 
 
 class NamedTests:
@@ -258,9 +236,11 @@ class NamedTests:
         # An id may itself hold a * or a ?, and there is no way to escape them.
         if not {"*", "?"} & set(name) or any(test.id == name for test in exact):
             return exact
-        glob = name.replace("[", "[[]")
-        spellings = (text for text in self._by_spelling if fnmatch.fnmatchcase(text, glob))
-        return list({t.id: t for s in spellings for t in self._by_spelling[s]}.values())
+        found = {}
+        for spelling in fnmatch.filter(self._by_spelling, name.replace("[", "[[]")):
+            for test in self._by_spelling[spelling]:
+                found[test.id] = test
+        return list(found.values())
 
 
 def _spellings(test_id: str) -> set[str]:
@@ -268,48 +248,47 @@ def _spellings(test_id: str) -> set[str]:
     spellings = set()
     for text in (test_id, test_id.partition("[")[0]):
         parts = text.split("::")
-        spellings |= {"::".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j)}
+        for end in range(len(parts) + 1):
+            for start in range(end):
+                spellings.add("::".join(parts[start:end]))
     return spellings
 
 
 def unexplained_failures(
-    test: PytestResult, rules: Sequence[Expectation]
+    test: PytestResult, entries: Sequence[Expectation]
 ) -> list[tuple[str | None, str | None]]:
-    """List what none of a test's own rules expects. A pass is listed too, with no cause."""
+    """List each cause and evidence that none of the entries expects. A pass has no cause."""
     if test.failure is None:
         return [(None, test.evidence)]
-    left = (f for f in _failures(test) if not any(_expects(rule, f) for rule in rules))
-    return [(failure.cause, failure.evidence) for failure in left]
+    unexplained: list[tuple[str | None, str | None]] = []
+    for failure in _failures(test):
+        if not any(_expects(entry, failure) for entry in entries):
+            unexplained.append((failure.cause, failure.evidence))
+    return unexplained
 
 
-def explains_test(rule: Expectation | None, test: PytestResult) -> bool:
-    """Whether a rule for the whole cell expects every failure of this test."""
-    named = (f.with_evidence(f"{test.id}: {f.evidence}") for f in _failures(test))
-    return all(_expects(rule, failure) for failure in named)
+def explains_test(entry: Expectation | None, test: PytestResult) -> bool:
+    """Whether an entry for the whole cell expects every failure of this test."""
+    for failure in _failures(test):
+        if not _expects(entry, failure.with_evidence(f"{test.id}: {failure.evidence}")):
+            return False
+    return True
 
 
-def _failures(failed: Result | PytestResult) -> list[Failure]:
+def _failures(result: Result | PytestResult) -> list[Failure]:
     """A failure that was stored without a cause has no message to match either."""
-    return [failed.failure or Failure(cause="unknown", evidence=""), *failed.also]
+    return [result.failure or Failure(cause="unknown", evidence=""), *result.also]
 
 
-def _expects(rule: Expectation | None, failure: Failure) -> bool:
-    if rule is None or (rule.match or "") not in failure.evidence:
+def _expects(entry: Expectation | None, failure: Failure) -> bool:
+    if entry is None or (entry.match or "") not in failure.evidence:
         return False
     # An entry that quotes its error still means that error once a rule has a name for it.
-    return is_kind_of(failure, rule.cause) or (rule.cause == "unknown" and bool(rule.match))
+    return is_kind_of(failure, entry.cause) or (entry.cause == "unknown" and bool(entry.match))
 
 
-def _explains(rule: Expectation | None, cause: str | None, evidence: str | None) -> bool:
-    return rule is not None and rule.cause == cause and (rule.match or "") in (evidence or "")
-
-
-def _wording(rule: Expectation | None) -> str:
-    if rule is None:
-        return "a pass"
-    return f"{rule.cause} with '{rule.match}'" if rule.match else rule.cause
-
-
-def _by(rule: Expectation | None, expected: bool) -> ExpectationCheck:
-    surprise = None if expected else f"expected {_wording(rule)}"
-    return ExpectationCheck(expected, surprise, rule.note if rule else None)
+def _judged_by(entry: Expectation | None, expected: bool) -> Judgement:
+    if entry is None:
+        return Judgement(expected, None if expected else "expected a pass")
+    wanted = f"{entry.cause} with '{entry.match}'" if entry.match else entry.cause
+    return Judgement(expected, None if expected else f"expected {wanted}", entry.note)

@@ -3,13 +3,13 @@
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 
 from repromatrix.causes.rules import general_advice
 from repromatrix.compare.comparer import Comparer
 from repromatrix.errors import HarnessError, UsageError, suggest
-from repromatrix.matrix.selectors import Facts, matches, resolved_facts
+from repromatrix.matrix.selectors import Facts, resolved_facts
 from repromatrix.model import (
     MEASURED,
     Cell,
@@ -19,14 +19,15 @@ from repromatrix.model import (
     Observed,
     Plan,
     Prediction,
-    PytestResult,
     Result,
     Simulation,
     VariantWheels,
 )
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.predict.cells import Predictor
-from repromatrix.results.expectations import ExpectationCheck, check_expectations
+from repromatrix.results.checks import Check, checks_of, failed
+from repromatrix.results.checks import cause_or_exception as cause_or_exception
+from repromatrix.results.expectations import Judgement, judge_cell, matching_entries
 from repromatrix.results.merge import merge, with_current_rules
 from repromatrix.store.runs import Shard, Store, merge_builds
 from repromatrix.util.text import count
@@ -67,12 +68,6 @@ class FactReader:
         return Observed(packages=build.packages, cuda=cuda)
 
 
-def matching_expectation(plan: Plan, cell: Cell, facts: Facts) -> Expectation | None:
-    """Return the first entry for the whole cell, or else the first for some of its tests."""
-    matching = (rule for rule in plan.cases[cell.case].expect if matches(rule.when, facts))
-    return min(matching, key=lambda rule: bool(rule.tests), default=None)
-
-
 def twin_key(plan: Plan, cell: Cell) -> tuple[object, ...]:
     """Cells share this if they differ only in their target, and in the build for its CUDA."""
     values = (pair for pair in plan.keys(cell).items() if pair[0] != ("builtin", "cuda"))
@@ -89,7 +84,7 @@ class Row:
     result: Result
     divergence: Divergence | None
     prediction: Prediction | None
-    check: ExpectationCheck
+    judgement: Judgement
     reproduce: str
     facts: Facts  # its values, as `when` sees them
     expectation: Expectation | None  # the entry that matches it, even if it did not run
@@ -97,6 +92,22 @@ class Row:
     differs_from: str | None = None  # a cell with other numbers, where neither has a reference
     changes: tuple[Change, ...] = ()  # in this run and those before it, oldest first
     simulation_disagrees: bool = False  # with the prediction
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        return checks_of(self.result, self.divergence, self.differs_from)
+
+    @property
+    def failed_checks(self) -> list[Check]:
+        return failed(self.checks)
+
+    @property
+    def is_unexpected(self) -> bool:
+        return self.judgement.expected is False
+
+    @property
+    def check(self) -> Judgement:
+        return self.judgement
 
     @property
     def simulation(self) -> Simulation | None:
@@ -114,23 +125,13 @@ class Row:
     @property
     def failure(self) -> str | None:
         """What went wrong, in one word: a cause, an exception's class, `flaky` or `diverged`."""
-        result = self.result
-        if result.status == "fail":
-            return cause_or_exception(result)
-        if result.status == "flaky":
-            return "flaky"
-        differs = (self.divergence and self.divergence.differs) or self.differs_from
-        return "diverged" if differs else None
+        checks = self.failed_checks
+        return checks[0].problem if checks else None
 
     @property
     def advice(self) -> str | None:
         # The first release stored no advice.
         return self.result.advice or (self.result.cause and general_advice()[self.result.cause])
-
-
-def cause_or_exception(failed: Result | PytestResult) -> str:
-    cause = failed.cause or "unknown"
-    return failed.exception if cause == "unknown" and failed.exception else cause
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ class Table:
     def exit_status(self) -> int:
         if self.gaps:
             return 3
-        return int(any(row.check.expected is False for row in self.rows))
+        return int(any(row.is_unexpected for row in self.rows))
 
 
 def load_table(
@@ -189,10 +190,12 @@ def load_table(
     for cell in plan.cells:
         if cell.id in results:
             result, divergence, differs_from = comparer.compare(cell)
-            differs = divergence and divergence.differs
+            checks = checks_of(result, divergence, differs_from)
+            differs = any(check.is_comparison for check in failed(checks)) and not differs_from
             other = cell.reference if differs and cell.reference != cell.id else differs_from
             ids = f"{cell.id},{other}" if other else cell.id
             facts = reader.facts(cell, result)
+            entries = matching_entries(plan.cases[cell.case], facts)
             again = simulating_command(shards[-1]) if cell.id in merged.simulated else command
             rows.append(
                 Row(
@@ -202,10 +205,10 @@ def load_table(
                     result=result,
                     divergence=divergence,
                     prediction=predictor.predict(cell, result),
-                    check=check_expectations(plan, cell, result, divergence, differs_from),
+                    judgement=judge_cell(cell.case, entries, result, checks),
                     reproduce=f"{again} --where id={ids}",
                     facts=facts,
-                    expectation=matching_expectation(plan, cell, facts),
+                    expectation=entries.for_cell or next(iter(entries.for_tests), None),
                     differs_from=differs_from,
                     simulation_disagrees=predictor.disagrees_with_simulation(cell, result),
                 )

@@ -1,5 +1,6 @@
 """Joining the needs of many cells into one change to their `expect` list."""
 
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,12 +9,14 @@ from more_itertools import map_reduce
 
 from repromatrix.matrix.load import Matrix
 from repromatrix.matrix.selectors import matches, resolved_facts, typed_facts
-from repromatrix.model import MEASURED, Cell, Expectation, Observed, Plan, PytestResult
+from repromatrix.model import MEASURED, Cell, Expectation, Extent, Observed, Plan, PytestResult
+from repromatrix.results.checks import Check
 from repromatrix.results.expectations import (
+    Entries,
     NamedTests,
-    check_rules,
+    entries_by_test,
     explains_test,
-    to_accept,
+    judge,
     unexplained_failures,
 )
 from repromatrix.results.table import Row, Table
@@ -74,7 +77,9 @@ class CellNeeds:
 
 def needs_of(row: Row, entries: Mapping[int, Expectation], by_test: bool) -> CellNeeds:
     """`entries` are those whose `when` matches. Without `by_test`, no entry can name a test."""
-    _refuse_unsound(row)
+    for check in row.checks:
+        if check.unacceptable:
+            raise CannotAcceptError(check.unacceptable)
     whole = [position for position, entry in entries.items() if not entry.tests]
     surprise = None
     # Keep the first entry for the whole cell that is still of use, if there is one.
@@ -83,7 +88,7 @@ def needs_of(row: Row, entries: Mapping[int, Expectation], by_test: bool) -> Cel
         needs = CellNeeds(stale={position for position in before if position in whole})
         rule = None if kept is None else entries[kept]
         test_rules = _still_right(row, {p: e for p, e in before.items() if e.tests}, needs)
-        named = _rules_by_test(NamedTests(row.result.tests), test_rules)
+        named = entries_by_test(row.result.tests, test_rules)
         failed = [test for test in row.result.tests if test.status == "fail"]
         if rule is None:
             rule = _for_whole_cell(row, [t for t in failed if t.id not in named], by_test)
@@ -92,46 +97,33 @@ def needs_of(row: Row, entries: Mapping[int, Expectation], by_test: bool) -> Cel
             if test.id in named or not explains_test(rule, test):
                 needs.new += _for_test(test, named.get(test.id, []))
         test_rules += [entry for entry in needs.new if entry.tests]
-        check = check_rules(rule, test_rules, row.result, row.divergence, row.differs_from)
-        if check.expected:
+        applying = [r for r in test_rules if r.tests] + ([rule] if rule else [])
+        judgement = judge(Entries(applying), row.result, row.checks)
+        if judgement.expected:
             return needs
-        surprise = check.surprise
+        surprise = judgement.surprise
     raise CannotAcceptError(
         f"no entry can cover all that went wrong in it ({surprise}). See it with `{row.reproduce}`."
     )
 
 
-def _refuse_unsound(row: Row) -> None:
-    if row.result.status == "flaky":
-        raise CannotAcceptError(
-            "its repeats disagree, which is never expected. Make it repeatable."
-        )
-    if row.result.stopped_early:
-        raise CannotAcceptError(
-            f"the suite stopped early ({row.result.stopped_early}), so other failures may be "
-            "hidden. Run it without -x or --maxfail, or deselect the test that ends it."
-        )
-    if row.differs_from and not (row.divergence and to_accept(row.divergence)):
-        raise CannotAcceptError(f"its records cannot be compared with those of {row.differs_from}.")
-    if row.divergence and row.divergence.verdict == "incomparable":
-        raise CannotAcceptError(
-            f"its records cannot be compared: {row.divergence.detail}. "
-            "Make the case record the same in both cells, or give it another `reference`."
-        )
-
-
-def _rules_by_test(names: NamedTests, rules: list[Expectation]) -> dict[str, list[Expectation]]:
-    found: dict[str, list[Expectation]] = {}
-    for rule in rules:
-        for test in (test for name in rule.tests for test in names.find(name)):
-            found.setdefault(test.id, []).append(rule)
-    return found
+def _limits(checks: Sequence[Check]) -> tuple[tuple[str, Extent], ...]:
+    """Return what was seen, with each error rounded up to two digits."""
+    accepted = []
+    for check in checks:
+        for name, extent in check.extents.items():
+            if isinstance(extent, float) and extent > 0:
+                limit = 1.1 * extent + check.noise
+                unit = 10 ** (math.floor(math.log10(limit)) - 1)
+                extent = float(f"{math.ceil(limit / unit) * unit:.2g}")
+            accepted.append((name, extent))
+    return tuple(accepted)
 
 
 def _still_right(row: Row, rules: Mapping[int, Expectation], needs: CellNeeds) -> list[Expectation]:
     """Return the rules without the tests that now pass or fail otherwise, and note those."""
     names = NamedTests(row.result.tests)
-    named = _rules_by_test(names, list(rules.values()))
+    named = entries_by_test(row.result.tests, list(rules.values()))
 
     def is_wrong(rule: Expectation, test: PytestResult) -> bool:
         if test.status == "skip" or not unexplained_failures(test, named[test.id]):
@@ -170,7 +162,7 @@ def _for_whole_cell(row: Row, failed: list[PytestResult], by_test: bool) -> Expe
     if failed and (cut_short or not by_test):  # pytest stops at a module that it cannot import
         return _entry(failed[0].cause, [f"{failed[0].id}: {failed[0].evidence}"], note)
     if divergence and row.failure == "diverged":
-        return Expectation(cause="diverged", up_to=to_accept(divergence))
+        return Expectation(cause="diverged", up_to=_limits(row.checks))
     return None
 
 

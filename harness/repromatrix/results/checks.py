@@ -1,0 +1,155 @@
+"""The checks made on a cell: its outcome, and each comparison with its reference.
+
+Expectations, history, `accept`, `bisect` and the reports all read this list. To add a comparison,
+subclass `Check`, list it in `CHECKS`, and add its cause to `model.ComparisonCause`.
+"""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from repromatrix.model import (
+    MEASURED,
+    ChangeKind,
+    Divergence,
+    Expectation,
+    Extent,
+    PytestResult,
+    Result,
+)
+
+
+class Check:
+    """One question about a cell, and its answer. A subclass fills the answer in, in `make`."""
+
+    name: ClassVar[str]
+    is_comparison: ClassVar[bool] = True  # the answer depends on the reference too
+    cause: str  # the word with which an `expect` entry declares the problem
+    change: ChangeKind  # what history calls the problem when it is new
+
+    def __init__(
+        self, result: Result, divergence: Divergence | None, differs_from: str | None
+    ) -> None:
+        self.result, self.divergence, self.differs_from = result, divergence, differs_from
+        self.passed: bool | None = None  # None if the check was not made
+        self.lacks_reference = False  # so it was not made, and history keeps its last answer
+        self.evidence = ""  # where an entry's `match` is looked for
+        self.extents: dict[str, Extent] = {}  # how far each thing is off, which `up_to` limits
+        self.noise = 0.0  # how far the extents move by chance
+        self.surprise: str | None = None  # what to say if no entry expects the problem
+        self.unacceptable: str | None = None  # why `accept` may write no entry for the problem
+        self.make()
+
+    def make(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def problem(self) -> str | None:
+        """What is wrong, in one word."""
+        return self.cause if self.passed is False else None
+
+    def is_expected_by(self, entry: Expectation) -> bool:
+        """Whether an entry with this comparison's cause describes the problem."""
+        return (entry.match or "") in self.evidence
+
+
+class OutcomeCheck(Check):
+    """Did the case run to its end, in every repeat?"""
+
+    name = "outcome"
+    is_comparison = False
+
+    def make(self) -> None:
+        result = self.result
+        self.cause, self.evidence = result.cause or "unknown", result.evidence or ""
+        self.change = "newly-failing"
+        if result.status in MEASURED:
+            self.passed = result.status == "pass"
+        if result.status == "flaky":
+            self.cause = self.change = "flaky"
+            self.unacceptable = "its repeats disagree, which is never expected. Make it repeatable."
+        elif result.stopped_early:
+            self.unacceptable = (
+                f"the suite stopped early ({result.stopped_early}), so other failures may be "
+                "hidden. Run it without -x or --maxfail, or deselect the test that ends it."
+            )
+
+    @property
+    def problem(self) -> str | None:
+        if self.result.status == "fail":
+            return cause_or_exception(self.result)
+        return super().problem
+
+
+class NumbersCheck(Check):
+    """Are the recorded and printed numbers within tolerance of the reference's?"""
+
+    name = "numbers"
+    cause = "diverged"
+    change = "newly-diverged"
+
+    def make(self) -> None:
+        found = self.divergence
+        if found is None:
+            return
+        self.evidence, self.noise = found.detail or "", found.noise or 0.0
+        if other := self.differs_from:
+            self.surprise = f"the same numbers as {other}, since their reference did not pass"
+        self.read(found)
+
+    def read(self, found: Divergence) -> None:
+        self.extents = found.past_tolerance
+        self.lacks_reference = found.verdict == "no-reference"
+        if found.verdict == "incomparable":
+            self.passed = False
+            self.unacceptable = (
+                f"its records cannot be compared: {found.detail}. "
+                "Make the case record the same in both cells, or give it another `reference`."
+            )
+        elif found.layer and not self.extents:
+            return  # only the trace differs
+        elif found.differs or self.differs_from:
+            self.passed = False
+            if self.differs_from and not self.extents:
+                self.unacceptable = (
+                    f"its records cannot be compared with those of {self.differs_from}."
+                )
+        elif found.verdict in ("identical", "within"):
+            self.passed = True
+
+    def is_expected_by(self, entry: Expectation) -> bool:
+        if self.differs_from:  # the evidence is about the missing reference
+            return True
+        return not self.unacceptable and super().is_expected_by(entry)
+
+
+class TraceCheck(NumbersCheck):
+    """Does every traced torch module agree with the reference's?"""
+
+    name = "trace"
+
+    def read(self, found: Divergence) -> None:
+        if layer := found.layer:
+            self.passed = False
+            self.extents[f"module {layer.module or layer.class_name}"] = layer.rel_l2 or layer.kind
+        elif self.result.traces and found.verdict in ("identical", "within"):
+            self.passed = True
+
+
+CHECKS: list[type[Check]] = [OutcomeCheck, NumbersCheck, TraceCheck]
+
+
+def checks_of(
+    result: Result, divergence: Divergence | None = None, differs_from: str | None = None
+) -> list[Check]:
+    """`differs_from` names a cell with other numbers, where neither has a reference."""
+    return [check(result, divergence, differs_from) for check in CHECKS]
+
+
+def failed(checks: Iterable[Check]) -> list[Check]:
+    """Return the checks that found a problem, the outcome first."""
+    return [check for check in checks if check.passed is False]
+
+
+def cause_or_exception(failure: Result | PytestResult) -> str:
+    cause = failure.cause or "unknown"
+    return failure.exception if cause == "unknown" and failure.exception else cause
