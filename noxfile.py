@@ -10,6 +10,12 @@ import nox
 nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
 
+PYTEST_OPTIONS = (
+    # One more than there are cores, since tests often wait for a download or a deadline.
+    f"--numprocesses={min((os.cpu_count() or 1) + 1, 8)}",
+    *("--dist=loadfile", "--no-loadscope-reorder", "--durations=25"),
+)
+
 
 def install(session: nox.Session, *extras: str) -> None:
     """Install the project, unless this environment has it from the same `pyproject.toml`."""
@@ -55,7 +61,17 @@ def wheels(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Each speed beside its baseline. Takes names, as in `nox -s bench -- cells scale`."""
     install(session, "bench")
-    every = ["cells", "builds", "containers", "records", "scale", "page", "fatbin_reader", "layers"]
+    every = [
+        "cells",
+        "builds",
+        "variants",
+        "containers",
+        "records",
+        "scale",
+        "page",
+        "fatbin_reader",
+        "layers",
+    ]
     for name in session.posargs or every:
         session.run("python", f"benchmarks/{name}.py")
 
@@ -64,15 +80,19 @@ def bench(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The test suite. Takes pytest's options; `-m slow` runs what is left out by default."""
     install(session, "test")
-    # One more than there are cores, since tests often wait for a download or a deadline.
-    workers = min((os.cpu_count() or 1) + 1, 8)
-    session.run(
-        "pytest",
-        f"--numprocesses={workers}",
-        "--dist=loadfile",
-        "--no-loadscope-reorder",
-        *session.posargs,
-    )
+    session.run("pytest", *PYTEST_OPTIONS, *session.posargs)
+
+
+@nox.session
+def coverage(session: nox.Session) -> None:
+    """The test suite, with the lines and branches that it misses in all the harness's processes."""
+    install(session, "test")
+    session.env["COVERAGE_FILE"] = str(Path(session.create_tmp(), ".coverage").resolve())
+    session.run("coverage", "erase")
+    session.run("coverage", "run", "-m", "pytest", *PYTEST_OPTIONS, *session.posargs)
+    session.run("coverage", "combine", "--quiet")
+    session.run("coverage", "report", "--show-missing", "--skip-covered")
+    session.run("python", "scripts/branch_coverage.py")
 
 
 @nox.session

@@ -1,4 +1,4 @@
-# The tests that download gigabytes or take minutes, which a pull request does not wait for.
+# What a pull request does not wait for: tests that download gigabytes or take minutes, and coverage.
 name: weekly
 
 on:
@@ -27,3 +27,16 @@ jobs:
         run: sudo sysctl --ignore kernel.apparmor_restrict_unprivileged_userns=0
       # Each worker holds one test's CUDA environment at a time, so their number sets the peak.
       - run: .ci/run -m slow --numprocesses=2
+
+  coverage:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - name: Allow the namespaces in which Ray and small disks are tested
+        run: sudo sysctl --ignore kernel.apparmor_restrict_unprivileged_userns=0
+      - run: .ci/run
+        env:
+          TEST_SESSION: coverage

@@ -79,4 +79,5 @@ def test_every_page_command_option_key_and_field_is_documented():
         (page, w) for page, words in wanted.items() for w in words if w not in PAGES[page]
     ] == []
     options = [p.opts for c in COMMANDS.values() for p in c.params if p.opts[0].startswith("-")]
-    assert [names for names in options if not any(name in manual for name in names)] == []
+    mentioned = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", manual))
+    assert [names for names in options if mentioned.isdisjoint(names)] == []
