@@ -2,13 +2,12 @@
 
 import re
 import string
-from itertools import chain
+from itertools import chain, product
 
 import pytest
 
 from repromatrix.causes.classify import classify
 from repromatrix.causes.facts import Setup, facts_about
-from repromatrix.causes.finder import Finding
 from repromatrix.causes.rules import cause_descriptions, rule_book
 from repromatrix.causes.tracebacks import split_at_exceptions
 from repromatrix.model import CAUSES
@@ -138,8 +137,9 @@ def test_all_advice_can_be_given():
     setups.append(Setup(packages=MXNET))
     lines = [error, "No module named 'os'", "libz.so not found", "libcudart.so.12 not found"]
     fatal = split_at_exceptions(raised_in("a", "OSError: odd").splitlines())[1]
-    findings = [Finding(line, fatal=fatal) for line in lines]
-    known = {name for s in setups for f in findings for name in facts_about(f, error, error, s)}
+    known = set()
+    for line, setup in product(lines, setups):
+        known.update(facts_about(line, fatal, error, error, setup))
     book = rule_book()
     for option in chain(book.unexplained, *(rule.advice for rule in book.rules)):
         groups = [re.compile(text).groupindex for text in (option.error, option.log) if text]

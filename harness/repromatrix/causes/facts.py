@@ -1,95 +1,26 @@
-"""The facts that advice may quote. `data/causes.yaml` lists them."""
+"""Choosing a rule's advice, and filling in the facts that `data/causes.yaml` lists."""
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from packaging.utils import canonicalize_name
 
-from repromatrix.causes.finder import Finding
-from repromatrix.causes.tracebacks import packages_in
+from repromatrix.causes.rules import Advice, Rule, general_advice, rule_book
+from repromatrix.causes.tracebacks import RaisedException, packages_in
 from repromatrix.disk.files import load_data
 from repromatrix.hardware import drivers, gpus
 from repromatrix.packages.frameworks import framework_of, plain_name
 from repromatrix.packages.modules import package_of, providers_of
 from repromatrix.util.versions import major_minor, parse_version, satisfies
 
-# The facts about the packages and libraries that an error involves.
-
-
-Facts = Iterator[tuple[str, str | None]]
-
-MAX_NAMED = 4  # packages of one stack
-
+_MESSAGE_LINES = 30  # of an exception's message, or after an error that is no exception
+_MOST_CALLERS = 4
 _MODULE = re.compile(
     r"(?:No module named|cannot import name \S+ from|module(?= \W)) \W?(?!object)([A-Za-z_]\w*)"
 )
 _LIBRARY = re.compile(r"\b(lib[\w+.-]+?\.so)(\.\d+)?[.\d]*(?=: cannot open|\W* (?:is )?not found)")
-
-
-def about_the_module(finding: Finding, error: str, versions: Mapping[str, str]) -> Facts:
-    module = _module(finding)
-    if module is None:
-        return
-    yield "module", module
-    yield "package", package_of(module)
-    if module in sys.stdlib_module_names:
-        yield "standard", "yes"
-        yield "provider", "Python"
-    elif (
-        package_of(module) or canonicalize_name(module) in versions or module in packages_in(error)
-    ):
-        yield "provider", _with_version(module, versions)
-
-
-def about_the_stack(finding: Finding, error: str, versions: Mapping[str, str]) -> Facts:
-    names = [name for name in packages_in(error) if name != _module(finding)]
-    callers = [_with_version(name, versions) for name in names]
-    yield from zip(("caller", "outer_caller"), callers, strict=False)
-    yield "callers", ", ".join(callers[:MAX_NAMED])
-    extensions = (_with_version(name, versions) for name in names if name != "torch")
-    yield "extension", next(extensions, None)
-    if finding.fatal and finding.fatal[0].is_in_a_package:
-        yield "in_package", "yes"
-        yield "on_import", "yes" if finding.fatal[0].is_on_import else None
-
-
-def about_the_library(finding: Finding) -> Facts:
-    found = _LIBRARY.search(finding.line or "")
-    if found is None:
-        return
-    name, major = found.groups("")
-    yield "library", found[0]
-    for manager, table in load_data("causes/shared-libraries.yaml").items():
-        yield f"{manager}_package", table.get(name + major) or table.get(name)
-
-
-def about_torchs_companions(versions: Mapping[str, str]) -> Facts:
-    """Name the releases that go with this torch. Their numbers have kept step since torch 1.7."""
-    torch = parse_version(versions.get("torch", ""))
-    if torch and torch.major == 1 and torch.minor >= 7:
-        yield "its_torchvision", f"0.{torch.minor + 1}"
-        yield "its_torchaudio", f"0.{torch.minor}"
-    elif torch and torch.major == 2:
-        yield "its_torchvision", f"0.{torch.minor + 15}"
-        yield "its_torchaudio", f"2.{torch.minor}" if torch.minor <= 11 else None
-
-
-def _module(finding: Finding) -> str | None:
-    named = _MODULE.search(finding.line or "")
-    return named[1] if named else None
-
-
-def _with_version(module: str, versions: Mapping[str, str]) -> str:
-    """Name an installed module's package, with its version if that is known."""
-    packages = providers_of(module)
-    for name in (*packages, canonicalize_name(module)):
-        if name in versions:
-            return f"{name} {versions[name]}"
-    return packages[0] if len(packages) == 1 else module
-
-
 # Errors often state the card's capability, the CUDA that a build needs, or the driver's CUDA.
 _CAPABILITY = re.compile(
     r"(?:with CUDA capability sm_|Value '(?:sm|compute)_|gpu architecture\W+(?:sm|compute)_"
@@ -100,10 +31,12 @@ _CAPABILITY = re.compile(
 _NEEDED_CUDA = re.compile(r"condition: cuda ?>= ?(\d+\.\d)")
 _DRIVER_CUDA = re.compile(r"too old \(found version (\d\d?)0(\d)0\)")
 
+Facts = Iterator[tuple[str, str | None]]  # names and values; an empty value is not known
+
 
 @dataclass(frozen=True)
 class Setup:
-    """Holds what is known of the software and the hardware on which a program failed."""
+    """What is known of the software and the hardware on which a program failed."""
 
     python: str | None = None
     packages: Mapping[str, str] = field(default_factory=dict)
@@ -116,22 +49,68 @@ class Setup:
 UNKNOWN_SETUP = Setup()
 
 
-def facts_about(finding: Finding, error: str, log: str, setup: Setup) -> dict[str, str]:
+def advise(
+    rule: Rule | None,
+    line: str,
+    fatal: Sequence[RaisedException],
+    lines: Sequence[str],
+    setup: Setup,
+) -> str:
+    """Return the first advice for this line whose conditions hold, and whose facts are known."""
+    # The matched line, the rest of its message, and the stack from its innermost frame.
+    parts = [line]
+    for exception in fatal:
+        parts += [*exception.lines[:_MESSAGE_LINES], *reversed(exception.stack)]
+    if not fatal and line in lines:
+        parts += lines[lines.index(line) :][:_MESSAGE_LINES]
+    error, log = "\n".join(parts), "\n".join(lines)
+    facts = facts_about(line, fatal, error, log, setup)
+
+    advice = general_advice()[rule.cause if rule else "unknown"]
+    options = rule.advice if rule else rule_book().unexplained
+    for option in options:
+        if filled := _fill(option, facts, error, log):
+            advice = filled
+            break
+    advice = re.sub("^the ", "The ", advice)  # a fact may open it, and only names keep their case
+    if rule and (installed := [f"{name} {facts[name]}" for name in rule.about if name in facts]):
+        advice += f" Installed: {', '.join(installed)}."
+    return advice
+
+
+def _fill(option: Advice, facts: dict[str, str], error: str, log: str) -> str | None:
+    for pattern, text in ((option.error, error), (option.log, log)):
+        found = re.search(pattern or "", text)
+        if found is None:
+            return None
+        facts = facts | {name: value for name, value in found.groupdict().items() if value}
+    for name, wanted in option.given.items():
+        if name not in facts or (wanted != "any" and not satisfies(facts[name], wanted)):
+            return None
+    try:
+        return option.say.format_map(facts)
+    except KeyError:
+        return None
+
+
+def facts_about(
+    line: str, fatal: Sequence[RaisedException], error: str, log: str, setup: Setup
+) -> dict[str, str]:
     """Return the facts that are known, by name. A package's name gives its version."""
     versions = {plain_name(name): version for name, version in setup.packages.items()}
     cuda = _stated(_NEEDED_CUDA, log) or setup.cuda or _default_cuda(versions)
     facts = [
         *versions.items(),
-        ("python", setup.python and major_minor(setup.python)),
+        ("python", major_minor(setup.python) if setup.python else None),
         ("cuda", cuda),
-        ("other_framework", _other_framework(versions)),
         *_about_the_card(setup, cuda, log),
         *_about_the_driver(setup, cuda, log),
-        *about_the_module(finding, error, versions),
-        *about_the_stack(finding, error, versions),
-        *about_the_library(finding),
-        *about_torchs_companions(versions),
+        *_about_the_packages(line, error, versions),
+        *_about_the_library(line),
+        *_about_the_framework(versions),
     ]
+    if fatal and fatal[0].is_in_a_package:
+        facts += [("in_package", "yes"), ("on_import", "yes" if fatal[0].is_on_import else None)]
     return {name: value for name, value in facts if value}
 
 
@@ -145,27 +124,24 @@ def _default_cuda(versions: Mapping[str, str]) -> str | None:
     return torch.default_cuda_of(version) if torch and "+" not in version else None
 
 
-def _other_framework(versions: Mapping[str, str]) -> str | None:
-    return None if "torch" in versions else next(filter(framework_of, versions), None)
-
-
 def _about_the_card(setup: Setup, cuda: str | None, log: str) -> Facts:
-    stated = _stated(_CAPABILITY, log)
-    capability = (
-        setup.capability
-        or (stated and int(stated.replace(".", "")))
-        or (setup.gpu and gpus.capability_of(setup.gpu))
-    )
+    capability = setup.capability
+    if not capability and (stated := _stated(_CAPABILITY, log)):
+        capability = int(stated.replace(".", ""))
+    if not capability and setup.gpu:
+        capability = gpus.capability_of(setup.gpu)
     name = f"the {setup.gpu}" if setup.gpu else "this GPU"
-    yield "card", f"{name} (sm_{capability})" if capability else name
     if not capability:
+        yield "card", name
         return
+    yield "card", f"{name} (sm_{capability})"
     yield "sm", str(capability)
     yield "arch", f"{capability // 10}.{capability % 10}"
     rows = load_data("causes/builds.yaml")["cards"]
-    row = rows.get(capability) or rows[max(c for c in rows if c <= capability)]
-    yield from ((name, text) for name, text in row.items() if name != "covered_by")
-    if cuda and satisfies(cuda, row["covered_by"]):
+    row = dict(rows[max(known for known in rows if known <= capability)])
+    covered_by = row.pop("covered_by")
+    yield from row.items()
+    if cuda and satisfies(cuda, covered_by):
         yield "cuda_knows_card", "yes"
 
 
@@ -174,9 +150,62 @@ def _about_the_driver(setup: Setup, cuda: str | None, log: str) -> Facts:
     if cuda in load_data("cuda.yaml")["toolkits"]:
         yield "least_driver", drivers.driver_for_cuda(cuda)
         yield "full_driver", drivers.driver_for_ptx("", cuda)
-    known = parse_version(setup.driver or "")
-    newest = (known and drivers.cuda_of_driver(known)) or _stated(_DRIVER_CUDA, log)
-    if newest:
-        yield "driver_cuda", newest
-        labels = load_data("causes/builds.yaml")["torch_for_driver"].items()
-        yield "torch_for_driver", next((t for c, t in labels if satisfies(newest, f">={c}")), None)
+    driver = parse_version(setup.driver or "")
+    newest = drivers.cuda_of_driver(driver) if driver else None
+    newest = newest or _stated(_DRIVER_CUDA, log)
+    yield "driver_cuda", newest
+    for least, advice in load_data("causes/builds.yaml")["torch_for_driver"].items():
+        if newest and satisfies(newest, f">={least}"):
+            yield "torch_for_driver", advice
+            break
+
+
+def _about_the_packages(line: str, error: str, versions: Mapping[str, str]) -> Facts:
+    """Name the module that the error is about, and the other packages in its stack."""
+    in_stack = packages_in(error)
+    if found := _MODULE.search(line):
+        module = found[1]
+        yield "module", module
+        yield "package", package_of(module)
+        if module in sys.stdlib_module_names:
+            yield "standard", "yes"
+            yield "provider", "Python"
+        elif package_of(module) or canonicalize_name(module) in versions or module in in_stack:
+            yield "provider", _with_version(module, versions)
+        if module in in_stack:
+            in_stack.remove(module)
+    callers = [_with_version(name, versions) for name in in_stack]
+    yield from zip(("caller", "outer_caller"), callers, strict=False)
+    yield "callers", ", ".join(callers[:_MOST_CALLERS])
+    if extensions := [name for name in in_stack if name != "torch"]:
+        yield "extension", _with_version(extensions[0], versions)
+
+
+def _with_version(module: str, versions: Mapping[str, str]) -> str:
+    """Name an installed module's package, with its version if that is known."""
+    packages = providers_of(module)
+    for name in (*packages, canonicalize_name(module)):
+        if name in versions:
+            return f"{name} {versions[name]}"
+    return packages[0] if len(packages) == 1 else module
+
+
+def _about_the_library(line: str) -> Facts:
+    if found := _LIBRARY.search(line):
+        name, major = found.groups("")
+        yield "library", found[0]
+        for manager, table in load_data("causes/shared-libraries.yaml").items():
+            yield f"{manager}_package", table.get(name + major) or table.get(name)
+
+
+def _about_the_framework(versions: Mapping[str, str]) -> Facts:
+    if "torch" not in versions:
+        yield "other_framework", next(filter(framework_of, versions), None)
+    # The numbers of torchvision and torchaudio have kept step with torch's since 1.7.
+    torch = parse_version(versions.get("torch", ""))
+    if torch and torch.major == 1 and torch.minor >= 7:
+        yield "its_torchvision", f"0.{torch.minor + 1}"
+        yield "its_torchaudio", f"0.{torch.minor}"
+    elif torch and torch.major == 2:
+        yield "its_torchvision", f"0.{torch.minor + 15}"
+        yield "its_torchaudio", f"2.{torch.minor}" if torch.minor <= 11 else None

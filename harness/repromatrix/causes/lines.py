@@ -31,7 +31,7 @@ _PREFIXES = re.compile(
     re.VERBOSE,
 )
 _BEFORE_TRACEBACK = re.compile(r"(.{1,200}?) ?Traceback \(most recent call last\):$")
-_NO_DECORATION = re.compile(r"WARN|DEBUG|Error: *$|^\s*$")
+_NOT_A_PREFIX = re.compile(r"WARN|DEBUG|Error: *$|^\s*$")
 _ERROR_START = re.compile(r"Error|Exception|[Ff]ailed")
 _REST_OF_A_SENTENCE = re.compile(r"\s*[a-z]")
 
@@ -39,11 +39,19 @@ _REST_OF_A_SENTENCE = re.compile(r"\s*[a-z]")
 def clean_lines(text: str) -> list[str]:
     if r"last):\n" in text:
         text = _QUOTED_TRACEBACK.sub(_unquote, text)
-    lines = (_clean(line) for line in _LINE_END.split(text) if line)
-    return [line for line in _without_own_prefix(lines) if line]
+    lines = []
+    prefix = None  # of an unknown launcher, learnt from the text before `Traceback`
+    for raw in _LINE_END.split(text):
+        line = _clean(raw)
+        prefix = _prefix_before_traceback(line) or prefix
+        if prefix:
+            line = prefix.sub("", line)
+        if line:
+            lines.append(line)
+    return lines
 
 
-def unwrapped(lines: Sequence[str]) -> Iterator[tuple[str, str]]:
+def rejoin_wrapped(lines: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Rejoin error messages that a terminal wrapped. Yield each with its first line."""
     for at, line in enumerate(lines):
         if not _ERROR_START.search(line):
@@ -70,13 +78,10 @@ def _clean(line: str) -> str:
     return _PREFIXES.sub("", line).rstrip()
 
 
-def _without_own_prefix(lines: Iterator[str]) -> Iterator[str]:
-    """Strip an unknown launcher's prefix, learnt from the text before `Traceback`."""
-    prefix = None
-    for line in lines:
-        found = _BEFORE_TRACEBACK.match(line) if line.endswith("last):") else None
-        if found and not _NO_DECORATION.search(found[1]):
-            parts = re.split(r"\d+", found[1].strip())
-            prefix = re.compile(r"\s*" + r"\d+".join(map(re.escape, parts)) + " ?")
-        marked = prefix and prefix.match(line)
-        yield line[marked.end() :] if marked else line
+def _prefix_before_traceback(line: str) -> re.Pattern[str] | None:
+    """Return a pattern for the text before `Traceback`, in which any number may vary."""
+    found = _BEFORE_TRACEBACK.match(line) if line.endswith("last):") else None
+    if not found or _NOT_A_PREFIX.search(found[1]):
+        return None
+    parts = re.split(r"\d+", found[1].strip())
+    return re.compile(r"^\s*" + r"\d+".join(map(re.escape, parts)) + " ?")

@@ -11,7 +11,10 @@ from repromatrix.model import Cause, Failure, FrozenModel
 
 
 def _any_of(patterns: list[str]) -> re.Pattern[str]:
-    groups = (f"(?i:{p[4:]})" if p.startswith("(?i)") else f"(?:{p})" for p in patterns)
+    groups = []
+    for pattern in patterns:
+        # Python allows a bare (?i) only at the very start.
+        groups.append(f"(?i:{pattern[4:]})" if pattern.startswith("(?i)") else f"(?:{pattern})")
     return re.compile("|".join(groups))
 
 
@@ -24,7 +27,7 @@ Patterns = Annotated[re.Pattern[str], BeforeValidator(_any_of)]
 
 
 class Advice(FrozenModel):
-    """Holds one thing to try, and the conditions under which it applies."""
+    """One thing to try, and the conditions under which it applies."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -41,20 +44,19 @@ class Rule(FrozenModel):
 
     cause: Cause
     match: Patterns
-    advice: Annotated[tuple[Advice, ...], BeforeValidator(_as_options)] = ()
+    advice: tuple[Advice, ...]
     kind: Literal["certain", "weak", "installed", "vague", "clue"] = "certain"
     symptom_of: tuple[Cause, ...] = ()
     report: str | None = None
     about: tuple[str, ...] = ()
 
-    @property
-    def infers(self) -> bool:
-        """Whether it gives only the usual cause of an error that has several."""
-        return self.cause != "unknown" and (self.kind == "vague" or self.report is not None)
+    def applies_to(self, report: str) -> bool:
+        """Some rules count only in a bug report that matches their `report` pattern."""
+        return self.report is None or bool(report and re.search(self.report, report))
 
 
 class RuleBook(FrozenModel):
-    """Holds every rule in the order of trial, and the patterns that `data/causes.yaml` explains."""
+    """Every rule in the order of trial, and the patterns that `data/causes.yaml` explains."""
 
     rules: tuple[Rule, ...]
     unexplained: tuple[Advice, ...]
@@ -70,7 +72,7 @@ class RuleBook(FrozenModel):
 
 
 class CauseDescription(FrozenModel):
-    """Holds a cause's name in plain words, and what to try when no rule says more."""
+    """A cause's name in plain words, and what to try when no rule says more."""
 
     title: str
     advice: str
@@ -89,11 +91,12 @@ def general_advice() -> dict[str, str]:
 
 
 def is_kind_of(failure: Failure, cause: str) -> bool:
-    """Whether the failure has this cause, or a more exact one that falls under it."""
-    if failure.cause == cause:
+    """Whether the failure has this cause, or a more exact one that falls under it.
+
+    Every cause falls under `unknown`.
+    """
+    if cause in (failure.cause, "unknown"):
         return True
-    if cause == "unknown":
-        return failure.exception is not None
     if cause == "crash" and failure.exception:  # Python raised it, so nothing crashed
         return False
     return cause in cause_descriptions()[failure.cause].kind_of
@@ -107,6 +110,6 @@ def rule_book() -> RuleBook:
         file = load_data(f"causes/{name}.yaml")
         shared = {key: file[key] for key in ("cause", "kind") if key in file}
         for row in file["rules"]:
-            advice = [*_as_options(row.get("advice", [])), *file.get("advice", [])]
+            advice = _as_options(row.get("advice", [])) + _as_options(file.get("advice", []))
             rules.append(shared | row | {"advice": advice})
     return RuleBook.model_validate(data | data["lines"] | {"rules": rules})

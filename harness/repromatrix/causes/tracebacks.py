@@ -21,7 +21,7 @@ _FRAME_START = re.compile(r'\s*File "[^"]+", line \d+')
 # IPython numbers the lines that it quotes, and rich draws a box round them.
 _STACK_LINE = re.compile(r"\s*(?:-*> *)?\d+(?: |$)|\s*[│╭╰❱]|.*\.pyx?(?::\d+,)? in \S+$")
 _IMPORT = re.compile(r"\s*(?:-*> *\d+ +)?(?:from \S+ )?import [\w(*]")
-_PLACE = re.compile(r"\.pyx?\b.*\bin \S|^\s*File \".*\", line")
+_FILE_AND_FUNCTION = re.compile(r"\.pyx?\b.*\bin \S|^\s*File \".*\", line")
 _EXCEPTION = re.compile(
     r"[\s`*]*(?:[\w.]+\.(?:[A-Z_]\w*)?|[A-Z_]\w*)(?:Error|Exception)(?:\(\w+\))?(?::|$)"
     r"|Exception: |[\w./-]+\.py: error: "  # the last is argparse's
@@ -37,7 +37,7 @@ _INSTALLED = re.compile(
     r"|/(?P<comfy>ComfyUI)/+comfy(?:_extras)?/"
     r"|/transformers_modules/"
 )
-_GO_BETWEEN = re.compile(r"\b(?:__getattr(?:ibute)?__|_call_impl|_wrapped_call_impl|wrapper)\b")
+_WRAPPER = re.compile(r"\b(?:__getattr(?:ibute)?__|_call_impl|_wrapped_call_impl|wrapper)\b")
 _WRONG_ARGUMENTS = re.compile(
     r"unexpected keyword argument|takes (?:from )?\d+ .*positional argument"
     r"|missing \d+ required|got multiple values for|instantiate abstract class"
@@ -125,7 +125,7 @@ class RaisedException:
         """The frame that is to blame, and all that follows it in the stack."""
         for at, line in reversed(list(enumerate(self.stack))):
             # A __getattr__ or a decorator only passes on the mistake of its caller.
-            if _PLACE.search(line) and not _GO_BETWEEN.search(line):
+            if _FILE_AND_FUNCTION.search(line) and not _WRAPPER.search(line):
                 return self.stack[at:]
         return []
 

@@ -1,9 +1,8 @@
 """`explain`: find the cause and the environment in anyone's log."""
 
-import dataclasses
 import json
 import sys
-from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -12,9 +11,13 @@ import typer
 from repromatrix.cli.options import JsonOption
 from repromatrix.errors import UsageError
 from repromatrix.packages.frameworks import plain_name
-from repromatrix.tools.explain.environment import ReportedEnvironment
-from repromatrix.tools.explain.explanation import Explanation, explain, read_pasted
-from repromatrix.tools.explain.versions import WELL_KNOWN
+from repromatrix.tools.explain.explanation import (
+    Explanation,
+    explain,
+    predict_reported_build,
+    read_pasted,
+)
+from repromatrix.tools.explain.versions import libraries
 from repromatrix.util.text import printable
 
 _SHORT_LIST = 12
@@ -31,51 +34,49 @@ def command(
         raise UsageError("Name a log, pipe one in, or give - to paste it and end with Ctrl-D.")
     explanation = explain(read_pasted(log))
     if not as_json:
-        # Lines are not wrapped, so that the evidence can be searched for in the log.
-        print("\n".join(f"{label:<10}{text}" for label, text in _rows(explanation) if text))
-        sys.stdout.flush()  # the prediction may have to download a wheel first
-    prediction = None
-    if explanation.environment.gpu:
-        from repromatrix.tools.explain.explanation import predict_reported_build
-
-        prediction = predict_reported_build(explanation.environment)
+        _print_explanation(explanation)  # at once, since the prediction may download a wheel
+    prediction = predict_reported_build(explanation.environment)
     if as_json:
-        environment = explanation.environment.model_dump(exclude={"builds"})
-        check = prediction and prediction.model_dump(include={"outcome", "reason"})
-        more = {"environment": environment, "check": check}
-        print(json.dumps(dataclasses.asdict(explanation) | more, indent=2))
+        document = asdict(explanation)
+        document["environment"] = explanation.environment.model_dump(exclude={"builds"})
+        document["check"] = None
+        if prediction:
+            document["check"] = prediction.model_dump(include={"outcome", "reason"})
+        print(json.dumps(document, indent=2))
     elif prediction:
-        print(f"{'predicted':<10}{prediction.outcome}. {printable(prediction.reason)}")
+        _print_row("predicted", f"{prediction.outcome}. {printable(prediction.reason)}")
 
 
-def _rows(explanation: Explanation) -> Iterator[tuple[str, str | None]]:
+def _print_explanation(explanation: Explanation) -> None:
     environment = explanation.environment
-    yield "cause", explanation.cause
-    yield "evidence", explanation.evidence
-    yield "try", explanation.advice
-    yield "python", environment.python
-    yield "packages", _packages(environment)
-    yield "cuda", _cuda(environment)
-    yield "driver", environment.driver
-    yield "gpu", environment.gpu
-    yield from (("note", note) for note in explanation.notes)
-
-
-def _packages(environment: ReportedEnvironment) -> str:
-    packages = environment.packages
-    known = [name for name in packages if plain_name(name) in WELL_KNOWN]
-    shown = (
-        list(packages) if len(packages) <= _SHORT_LIST else known or list(packages)[:_SHORT_LIST]
-    )
-    rest = len(packages) - len(shown)
-    text = ", ".join(f"{name} {packages[name]}" for name in shown)
-    return f"{text}, and {rest} more (see --json)" if rest else text
-
-
-def _cuda(environment: ReportedEnvironment) -> str:
-    versions = {
+    cudas = {
         "the framework's build": environment.cuda,
         "nvcc": environment.nvcc_cuda,
         "the most that the driver supports": environment.driver_cuda,
     }
-    return "; ".join(f"{version} ({whose})" for whose, version in versions.items() if version)
+    _print_row("cause", explanation.cause)
+    _print_row("evidence", explanation.evidence)
+    _print_row("try", explanation.advice)
+    _print_row("python", environment.python)
+    _print_row("packages", _packages(environment.packages))
+    _print_row("cuda", "; ".join(f"{cuda} ({whose})" for whose, cuda in cudas.items() if cuda))
+    _print_row("driver", environment.driver)
+    _print_row("gpu", environment.gpu)
+    for note in explanation.notes:
+        _print_row("note", note)
+
+
+def _print_row(label: str, text: str | None) -> None:
+    # Lines are not wrapped, so that the evidence can be searched for in the log.
+    if text:
+        print(f"{label:<10}{text}", flush=True)
+
+
+def _packages(packages: dict[str, str]) -> str:
+    """List them all, or of a long list the well-known ones."""
+    shown = list(packages)
+    if len(shown) > _SHORT_LIST:
+        shown = [name for name in shown if plain_name(name) in libraries()] or shown[:_SHORT_LIST]
+    rest = len(packages) - len(shown)
+    text = ", ".join(f"{name} {packages[name]}" for name in shown)
+    return f"{text}, and {rest} more (see --json)" if rest else text

@@ -1,11 +1,31 @@
-"""Telling what a report says of its own setup from what it says of any other.
+"""Reading a report's prose: its markup, and what it says of the reporter's own setup.
 
 "torch 2.1" may be what the reporter has, what used to work, or what a library asks for.
 """
 
+import itertools
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+from repromatrix.tools.explain.versions import library_called
+
+_COMMENT = re.compile(r"<!--(?:(?!<!--).){0,2000}?-->", re.DOTALL)
+_DECORATION = re.compile(
+    r"```\w*$|`|\*\*|\\(?=[_*])|[✅❌🤗]"
+    r"|</?(?:details|summary|code|pre|b|strong|p|br|li|ul) ?/?>"
+)
+_LOG_PREFIX = re.compile(r"^(?:- )?(?:[\w.]+ - )?INFO - |^\[INFO[^]]*\]:? |^INFO:[\w.]+:")
+_LINK = re.compile(r"\[([^][]{1,80})\]\(http[^()\s]*\)")
+_EXAMPLE = re.compile(r"[(\[](?:e\.?g\b|for example|ex\b)[^()\[\]]*[)\]]", re.IGNORECASE)
+_LEADER = re.compile(r" \.{4,} ")  # ds_report joins a name to its value with dots
+_RULE = re.compile(r"[|: -]{3,}")
+_SUBJECT = r"version|\bGPUs?\b|graphics? card|driver|python|torch|tensorflow|cuda"
+_QUESTION = re.compile(rf"(?=.*(?:{_SUBJECT}))(?:#+ |[-*] )?([^\d:=]{{3,90}}?) *[:?]?", re.I)
+_ANSWER = re.compile(r"(?:[-*] )?(['\"]?v?\d.{0,150})|((?:NVIDIA|Tesla|GeForce|[RG]TX)\b.*)", re.I)
+_PRINTED = re.compile(r"(?:>>>|In \[\d+\]:|\$ python3? -c .*;) *(?:print\()?([\w.]+)\)?['\"]?")
+_OUTPUT = re.compile(r"(?:Out\[\d+\]: *)?'?(\d[\w.+-]*)'?")
 
 
 def _words(pattern: str) -> re.Pattern[str]:
@@ -32,7 +52,7 @@ _ABOUT_ANOTHER = _words(rf"""
     | such\ as | for\ example | e\.g | says | readme | paper | compared | vs | than | used\ to
     | uninstall\w* | plan\w* | buy\w*
 """)
-_WISH = _words(r"""
+_REQUEST = _words(r"""
     should | would | could | please | if | whether | want | (?<!not\ )compatible
     | tr(?:y|ied|ying)(?!\ to\ (?!install|use|up)) | (?<!n't\ )(?<!not\ )support(?:s|ed)?
 """)
@@ -63,15 +83,81 @@ _HEADING = re.compile(r"#+ .*|[^:]{3,80}:|[A-Z][^:]* \d+\.\d[^:]*:?")
 
 
 class Statement(NamedTuple):
-    """Holds a piece of a report that describes the reporter's own setup."""
+    """A piece of a report that describes the reporter's own setup."""
 
     text: str
     is_entry: bool  # of a form, as in `Python version: 3.9`, which is surer than a sentence
-    # Who asks "Could you support X?" has the card X, and lacks the release X.
-    is_wish: bool = False
+    # "Could you support X?" may name the reporter's GPU, but not an installed version.
+    is_request: bool = False
 
 
-def failing_setup_first(lines: Sequence[str]) -> list[str]:
+def plain_lines(lines: Sequence[str]) -> list[str]:
+    """Take out the markup, so that a form's or a table's entry reads `name: value`."""
+    text = _COMMENT.sub("", unicodedata.normalize("NFKC", "\n".join(lines)))
+    plain = []
+    for line in text.split("\n"):
+        if stripped := _without_markup(line):
+            plain.append(stripped)
+    return _failing_setup_first(_answers_joined(_tables_as_fields(_without_replaced(plain))))
+
+
+def _without_markup(line: str) -> str:
+    line = _DECORATION.sub("", _LINK.sub(r"\1", _LOG_PREFIX.sub("", line.strip())))
+    return _LEADER.sub(": ", _EXAMPLE.sub("", line)).strip()
+
+
+def _without_replaced(lines: list[str]) -> list[str]:
+    """Drop `- torch==2.1` where `+ torch==2.2` follows, as in uv's output or a diff."""
+    added = {line[1:].partition("==")[0] for line in lines if line.startswith("+")}
+    return [line for line in lines if line[0] != "-" or line[1:].partition("==")[0] not in added]
+
+
+def _tables_as_fields(lines: list[str]) -> Iterator[str]:
+    for has_bars, run in itertools.groupby(lines, key=lambda line: "|" in line):
+        block = list(run)
+        if not has_bars or len(block) < 3 or not _RULE.fullmatch(block[1]):
+            yield from block
+            continue
+        header, _, *rows = map(_cells, block)
+        if not any(library_called(cell) or cell.lower() == "python" for cell in header):
+            for row in rows:
+                versions = {cell for cell in row[1:] if re.match(r"v?\d+\.\d", cell)}
+                if len(row) > 1 and len(versions) < 2:
+                    yield f"{row[0]}: {row[1]}"
+        elif len(rows) == 1:  # with several, it compares setups, and none is the reporter's own
+            for name, value in zip(header, rows[0], strict=False):
+                yield f"{name}: {value}"
+
+
+def _cells(row: str) -> list[str]:
+    return [cell.strip() for cell in row.strip("|").split("|")]
+
+
+def _answers_joined(lines: Iterator[str]) -> Iterator[str]:
+    """Join a question to the answer below it, as an issue form or a Python prompt has them."""
+    answered = False
+    for line, below in itertools.pairwise([*lines, ""]):
+        if answered:
+            answered = False
+        elif field := _field(line, below):
+            answered = True
+            yield field
+        else:
+            yield line
+
+
+def _field(line: str, below: str) -> str | None:
+    if (asked := _PRINTED.fullmatch(line)) and (output := _OUTPUT.fullmatch(below)):
+        return f"{asked[1]}: {output[1]}"
+    if library_called(line.strip("#-* :")) and _OUTPUT.fullmatch(below):
+        return f"{line.rstrip(':')}: {below}"
+    if (answer := _ANSWER.fullmatch(below)) and (question := _QUESTION.fullmatch(line)):
+        subject = re.sub(r" (?:are|do) you .*", "", question[1])
+        return f"{subject}: {answer[1] or answer[2]}"
+    return None
+
+
+def _failing_setup_first(lines: Iterator[str]) -> list[str]:
     """Move what stands under a heading such as "Works:" to the end, where it only fills gaps."""
     failing: list[str] = []
     working: list[str] = []
@@ -83,17 +169,19 @@ def failing_setup_first(lines: Sequence[str]) -> list[str]:
             elif line.startswith("#") or _FAILS.search(line) or re.match(r"(?i)\W*after", line):
                 section = failing
         section.append(line)
-    return [*failing, *working]
+    return failing + working
 
 
-def statements(lines: Sequence[str]) -> Iterator[Statement]:
+def statements(lines: Sequence[str]) -> list[Statement]:
+    found: list[Statement] = []
     for line in lines:
         prose = _NOT_A_STATEMENT.split(line, maxsplit=1)[0]
         if not re.search(r"\d", prose):
             continue
         for sentence in _SENTENCE_END.split(_SINCE_UPGRADED.sub("", prose)):
             for clause in _CONTRAST.split(_UPGRADE.sub(_after_the_upgrade, sentence)):
-                yield from _own_parts(clause.strip())
+                found += _own_parts(clause.strip())
+    return found
 
 
 def _after_the_upgrade(found: re.Match[str]) -> str:
@@ -107,16 +195,18 @@ def _own_parts(clause: str) -> Iterator[Statement]:
         yield Statement(clause, is_entry)
         return
     # In "I have torch 2.1, and want to try 2.2", the start still counts.
-    parts = _LIST_ITEM.split(clause)
-    own = next((at for at, part in enumerate(parts) if _is_about_another(part)), 0)
-    start = ", ".join(parts[:own])
+    parts, start = _LIST_ITEM.split(clause), ""
+    for at, part in enumerate(parts):
+        if _is_about_another(part):
+            start = ", ".join(parts[:at])
+            break
     is_own = re.search(r"(?i)\b(?:I'?m|am|have|my|use|using)\b", start) and not _works(clause)
     if is_entry or is_own or _FAILS.search(start):
         yield Statement(start, is_entry)
     # In "my T4 needs an older build", the subject is the reporter's too.
     subject = _NEEDS.split(clause)[0]
     if not (_works(clause) or _ABOUT_ANOTHER.search(subject)):
-        yield Statement(subject, is_entry=False, is_wish=True)
+        yield Statement(subject, is_entry=False, is_request=True)
 
 
 def _without_other_setups(aside: re.Match[str]) -> str:
@@ -132,4 +222,4 @@ def _works(text: str) -> bool:
 
 
 def _is_about_another(text: str) -> bool:
-    return _works(text) or bool(_ABOUT_ANOTHER.search(text) or _WISH.search(text))
+    return _works(text) or bool(_ABOUT_ANOTHER.search(text) or _REQUEST.search(text))
