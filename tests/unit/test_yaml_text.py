@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from repromatrix.matrix.document import read_document, yaml_text
+from repromatrix.matrix.document import Document, yaml_text
 
 PLAIN = ["3.10", "./my lib", "2.1.0+cu118", "größe.py", "no"]
 QUOTED = [">=1,<2", "null", "NULL", "~", "", " a", "a: b", "a #b", "-x", "<<", "[a]", 'a"b\\']
@@ -15,7 +15,7 @@ HIDDEN = ["a\xa0b", "a\nb", "a\tb", "\x1b[0m", "a\x85b", "a\u2028b", "\ufeff", "
 def test_text_is_read_back_in_a_block_and_in_a_list(tmp_path: Path, text: str) -> None:
     path = tmp_path / "matrix.yaml"
     path.write_text(f"one: {yaml_text(text)}\nmany: [{yaml_text(text)}]\n", encoding="utf-8")
-    assert read_document(path).data == {"one": text, "many": [text]}
+    assert Document(path).data == {"one": text, "many": [text]}
 
 
 @pytest.mark.parametrize("text", PLAIN)

@@ -1,8 +1,7 @@
-"""Reading YAML with every scalar as text (so `3.10` is never 3.1), and with line numbers."""
+"""A matrix file's YAML. Every scalar is text (so `3.10` is never 3.1), and has a line number."""
 
 import math
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,68 +13,120 @@ from repromatrix.errors import UsageError
 MAX_DEPTH = 32
 MAX_NODES = 200_000
 
+# The keys and list positions that lead to a value, such as ("stacks", "main", "python", 0).
 Place = tuple[str | int, ...]
+_Entries = dict[str, tuple[yaml.Node, yaml.Node]]
+
+
+class MatrixError(ValueError):
+    """A mistake at a place in the file. `Document.describe` adds its line."""
+
+    def __init__(self, message: str, *place: str | int) -> None:
+        super().__init__(message)
+        self.place = place
 
 
 class Quoted(str):
-    """Marks a value that was in quotes. As a param it stays text, even if it is a number."""
+    """A value that was in quotes. As a param it stays text, even if it is a number."""
 
 
-@dataclass
 class Document:
-    """Holds a YAML file's data, and the line of each value."""
+    """A YAML file's `data`, as lists, dicts and text, within the limits on size and depth."""
 
-    path: Path
-    data: Any = None
-    lines: dict[Place, int] = field(default_factory=dict)
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            raise UsageError(
+                f"{path}: no such file. Write one with `repromatrix init`, or name yours with -f."
+            )
+        self.path = path
+        self._lines: dict[Place, int] = {}
+        self._nodes = 0
+        text = read_text(path).replace("\xa0", " ")  # no-break spaces come with text from web pages
+        try:
+            self._refuse_deep_nesting(text)
+            root = yaml.compose(text, yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            raise _syntax_error(path, text, error) from None
+        except yaml.reader.ReaderError as error:
+            line = text.count("\n", 0, error.position) + 1
+            raise UsageError(f"{path}:{line}: has a control character. Delete it.") from None
+        self.data = self._read(root, ()) if root else None
 
-    def describe(self, place: Place, message: str) -> str:
+    def describe(self, place: Place, message: object) -> str:
+        """Put the file, the line and the keys of `place` before the message."""
         written: Place = ()
         for key in place:
             # A single value may be written for a list of one. Its index then has no line.
-            if (*written, key) in self.lines:
-                written = (*written, key)
-        keys = ".".join(key for key in written if isinstance(key, str))
-        return f"{self.path}:{self.lines.get(written, 1)}: {keys}{': ' if keys else ''}{message}"
+            if (*written, key) in self._lines:
+                written += (key,)
+        if keys := ".".join(key for key in written if isinstance(key, str)):
+            message = f"{keys}: {message}"
+        return f"{self.path}:{self._lines.get(written, 1)}: {message}"
+
+    def _error(self, node: Any, message: str) -> UsageError:
+        return UsageError(f"{self.path}:{_line_of(node)}: {message}")
+
+    def _refuse_deep_nesting(self, text: str) -> None:
+        """PyYAML's composer is recursive, so the depth is checked before it runs."""
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
+            if depth > MAX_DEPTH:
+                raise self._error(event, f"nested deeper than {MAX_DEPTH} levels. Flatten it.")
+
+    def _count(self, node: yaml.Node, depth: int) -> None:
+        self._nodes += 1
+        if self._nodes > MAX_NODES:
+            raise self._error(node, f"over {MAX_NODES:,} values with aliases expanded. Split it.")
+        if depth > MAX_DEPTH:
+            raise self._error(node, f"aliases nest deeper than {MAX_DEPTH} levels. Flatten them.")
+
+    def _read(self, node: yaml.Node, place: Place) -> Any:
+        self._count(node, len(place))
+        self._lines.setdefault(place, _line_of(node))
+        if not node.tag.startswith("tag:yaml.org,2002:"):
+            raise self._error(node, f"'{node.tag}' reads as a YAML tag. Put it in quotes.")
+        if isinstance(node, yaml.ScalarNode):
+            if node.tag.endswith(":null"):
+                return None
+            return Quoted(node.value) if node.style else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self._read(item, (*place, index)) for index, item in enumerate(node.value)]
+        mapping = {}
+        for name, (key, value) in self._entries(node, len(place)).items():
+            inner = (*place, name)
+            self._lines[inner] = _line_of(key)
+            mapping[name] = self._read(value, inner)
+        return mapping
+
+    def _entries(self, node: yaml.Node, depth: int) -> _Entries:
+        """Return a mapping's keys and values, with YAML's `<<` merges applied."""
+        if not isinstance(node, yaml.MappingNode):
+            raise self._error(node, "'<<' merges mappings only. Point it at one.")
+        merged: _Entries = {}
+        own: _Entries = {}
+        for key, value in node.value:
+            self._count(key, depth)
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(key, "a key must be a name. Put it in quotes.")
+            if key.tag.endswith(":merge"):
+                sources = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                for source in sources:
+                    for name, entry in self._entries(source, depth + 1).items():
+                        merged.setdefault(name, entry)
+            elif key.value in own:
+                first = _line_of(own[key.value][0])
+                raise self._error(key, f"'{key.value}' is already on line {first}. Keep one.")
+            else:
+                own[key.value] = key, value
+        return merged | own
 
 
-def read_document(path: Path) -> Document:
-    if not path.exists():
-        raise UsageError(
-            f"{path}: no such file. Write one with `repromatrix init`, or name yours with -f."
-        )
-    text = read_text(path).replace("\xa0", " ")  # no-break spaces come with text from web pages
-    document = Document(path)
-    try:
-        _refuse_deep_nesting(path, text)
-        root = yaml.compose(text, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, text, error) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise UsageError(f"{path}:{line}: has a control character. Delete it.") from None
-    if root is not None:
-        document.data = _Reader(document).read(root, ())
-    return document
-
-
-def yaml_text(text: str, *, always_quote: bool = False) -> str:
-    """Spell text on one line, so that `read_document` reads the same text back."""
-    is_plain = re.fullmatch(r"[\w./][\w./+-]*( [\w./+-]+)*", text) and text.lower() != "null"
-    if is_plain and not always_quote:
-        return text
-    quoted = yaml.safe_dump(str(text), default_style='"', allow_unicode=True, width=math.inf)
-    return quoted.strip().replace("\xa0", r"\u00a0")  # or it would be read back as a space
-
-
-def _refuse_deep_nesting(path: Path, text: str) -> None:
-    depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH and event.start_mark:
-            line = event.start_mark.line + 1
-            raise UsageError(f"{path}:{line}: nested deeper than {MAX_DEPTH} levels. Flatten it.")
+def _line_of(node: Any) -> Any:
+    return node.start_mark.line + 1
 
 
 def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> UsageError:
@@ -83,73 +134,33 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> UsageEr
     lines = text.split("\n")
     number = min(mark.line if mark else 0, len(lines) - 1)
     problem = error.problem or "not valid YAML"
-    opened = error.context_mark
     if "'\\t'" in problem:
         problem, fix = "has a tab", "Indent and separate with spaces."
     elif "another document" in problem:
         problem, fix = "starts a second document", "Remove the '---'."
-    elif any(char in lines[number] for char in "><*!") and "alias" not in problem:
+    elif re.search("[><*!]", lines[number]) and "alias" not in problem:
         fix = 'Put a specifier in quotes, as in ">=1.24".'
-    elif opened and ("flow" in (error.context or "") or "quoted" in (error.context or "")):
-        fix = f"Close the bracket or quote on line {opened.line + 1}, or quote the value."
+    elif error.context_mark and re.search("flow|quoted", str(error.context)):
+        opened = error.context_mark.line + 1
+        fix = f"Close the bracket or quote on line {opened}, or quote the value."
     else:
         fix = "Check the indentation, colons and anchors on this line and the one before."
     return UsageError(f"{path}:{number + 1}: {problem}. {fix}")
 
 
-class _Reader:
-    """Turns YAML nodes into lists, dicts and text, within the limits on size and depth."""
-
-    def __init__(self, document: Document) -> None:
-        self.document = document
-        self.nodes = 0
-
-    def fail(self, node: yaml.Node, message: str) -> UsageError:
-        return UsageError(f"{self.document.path}:{node.start_mark.line + 1}: {message}")
-
-    def count(self, node: yaml.Node, depth: int) -> None:
-        self.nodes += 1
-        if self.nodes > MAX_NODES:
-            raise self.fail(node, f"over {MAX_NODES:,} values with aliases expanded. Split it.")
-        if depth > MAX_DEPTH:
-            raise self.fail(node, f"aliases nest deeper than {MAX_DEPTH} levels. Flatten them.")
-
-    def read(self, node: yaml.Node, place: Place) -> Any:
-        self.count(node, len(place))
-        self.document.lines.setdefault(place, node.start_mark.line + 1)
-        if not node.tag.startswith("tag:yaml.org,2002:"):
-            raise self.fail(node, f"'{node.tag}' reads as a YAML tag. Put it in quotes.")
-        if isinstance(node, yaml.SequenceNode):
-            return [self.read(item, (*place, index)) for index, item in enumerate(node.value)]
-        if isinstance(node, yaml.MappingNode):
-            mapping = {}
-            for name, (key, value) in self.entries(node, len(place)).items():
-                inner = (*place, name)
-                self.document.lines[inner] = key.start_mark.line + 1
-                mapping[name] = self.read(value, inner)
-            return mapping
-        if node.tag.endswith(":null"):
-            return None
-        assert isinstance(node, yaml.ScalarNode)
-        return Quoted(node.value) if node.style else str(node.value)
-
-    def entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-        """Return a mapping's keys and values, with YAML's `<<` merges applied."""
-        if not isinstance(node, yaml.MappingNode):
-            raise self.fail(node, "'<<' merges mappings only. Point it at one.")
-        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        for key, value in node.value:
-            self.count(key, depth)
-            if not isinstance(key, yaml.ScalarNode):
-                raise self.fail(key, "a key must be a name. Put it in quotes.")
-            if key.tag.endswith(":merge"):
-                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    for name, entry in self.entries(source, depth + 1).items():
-                        merged.setdefault(name, entry)
-            elif key.value in own:
-                first = own[key.value][0].start_mark.line + 1
-                raise self.fail(key, f"'{key.value}' is already on line {first}. Keep one.")
-            else:
-                own[key.value] = key, value
-        return merged | own
+def yaml_text(value: Any, *, always_quote: bool = False) -> str:
+    """Spell text, or lists and dicts of it, on one line that `Document` reads back unchanged."""
+    if isinstance(value, list):
+        items = ", ".join(yaml_text(item, always_quote=always_quote) for item in value)
+        return f"[{items}]"
+    if isinstance(value, dict):
+        pairs = []
+        for key, item in value.items():
+            name = yaml_text(key, always_quote=always_quote)
+            pairs.append(f"{name}: {yaml_text(item, always_quote=always_quote)}")
+        return f"{{{', '.join(pairs)}}}"
+    is_plain = re.fullmatch(r"[\w./][\w./+-]*( [\w./+-]+)*", value) and value.lower() != "null"
+    if is_plain and not always_quote:
+        return str(value)
+    quoted = yaml.safe_dump(str(value), default_style='"', allow_unicode=True, width=math.inf)
+    return quoted.strip().replace("\xa0", r"\u00a0")  # or it would be read back as a space

@@ -1,26 +1,28 @@
 """Loading a matrix file, and expanding it into a plan of cells."""
 
+import difflib
 import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from repromatrix.errors import UsageError
 from repromatrix.hardware import gpus
-from repromatrix.matrix.cases import chosen_names, expand_case, read_case
-from repromatrix.matrix.context import MatrixContext
-from repromatrix.matrix.document import read_document
-from repromatrix.matrix.schema import MatrixSpec, validate
+from repromatrix.matrix import values
+from repromatrix.matrix.cases import command_of, expand_case, read_case
+from repromatrix.matrix.document import Document, MatrixError, Place
+from repromatrix.matrix.schema import CaseSpec, MatrixSpec, validate
+from repromatrix.matrix.scripts import is_python, script_position, unrun_tests
 from repromatrix.matrix.selectors import Key, SelectorKeys
-from repromatrix.matrix.stacks import ListReleases, StackExpander, keys_of
-from repromatrix.model import Cell, Plan, Target
+from repromatrix.matrix.stacks import ListReleases, ReleaseAxes, Stack, keys_of, parts_of
+from repromatrix.model import Plan, Target, Variant
 
 MAX_CELLS = 100_000
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Holds a matrix file that has been read and expanded into its plan."""
-
     path: Path
     plan: Plan
     selector_keys: SelectorKeys
@@ -41,59 +43,29 @@ def load_matrix(
     check_paths: bool = True,
 ) -> Matrix:
     """Read and expand a file. GPUs and releases are looked up only if the file needs them."""
-    document = read_document(path)
+    document = Document(path)
     spec = validate(document)
     targets = _targets(spec, host_gpus)
-    context = MatrixContext(document, _selector_keys(spec, targets), check_paths)
-    expander = StackExpander(context, list_releases, dict(known_releases))
-    stacks_of = {n: chosen_names(context, n, "stacks", c.stacks) for n, c in spec.cases.items()}
-    targets_of = {n: chosen_names(context, n, "targets", c.targets) for n, c in spec.cases.items()}
-
-    sizes = {name: expander.size(name, stack) for name, stack in spec.stacks.items()}
-    total = sum(
-        sum(sizes[stack] for stack in stacks_of[name])
-        * len(targets_of[name])
-        * math.prod(map(len, case.params.values()))
-        for name, case in spec.cases.items()
-    )
-    if (total := max(total, sum(sizes.values()))) > MAX_CELLS:
-        raise context.error(
-            ("stacks", max(sizes, key=sizes.__getitem__)),
-            f"the axes multiply to {total:,} cells, over the limit of {MAX_CELLS:,}. "
-            "Shorten a list, or split the file.",
-        )
-
-    stacks = {name: expander.variants(name, stack) for name, stack in spec.stacks.items()}
-    cases = {name: read_case(context, name, case) for name, case in spec.cases.items()}
-    cells: list[Cell] = []
-    for name, case in spec.cases.items():
-        variants = {key: v for stack in stacks_of[name] for key, v in stacks[stack].items()}
-        its_targets = {target: targets[target] for target in targets_of[name]}
-        its_cells = expand_case(context, name, case, variants, its_targets)
-        # Without `targets`, a GPU-only case rightly has no cell on a host that has no GPU.
-        if not its_cells and spec.targets:
-            raise context.error(
-                ("cases", name),
-                "has no cell. Check 'exclude', and that a 'cuda' version has a GPU target "
-                "and 'cuda: none' a CPU target.",
-            )
-        cells += its_cells
-
-    plan = Plan(
-        cases=cases,
-        variants={key: variant for stack in stacks.values() for key, variant in stack.items()},
-        targets=targets,
-        cells=tuple(cells),
-        releases=expander.releases,
-    )
-    return Matrix(path, plan, context.selector_keys, bool(spec.targets), spec.untrusted)
+    keys = _selector_keys(spec, targets)
+    try:
+        if check_paths:
+            _check_stack_paths(spec, path.parent)
+            for name, case in spec.cases.items():
+                _check_script(name, case, path.parent)
+        plan = _expand(spec, targets, keys, ReleaseAxes(list_releases, known_releases))
+    except MatrixError as error:
+        raise UsageError(document.describe(error.place, error)) from None
+    return Matrix(path, plan, keys, bool(spec.targets), spec.untrusted)
 
 
 def _targets(spec: MatrixSpec, host_gpus: Callable[[], list[str]]) -> dict[str, Target]:
-    if not spec.targets:
-        found = [Target(name=gpus.slug(model), gpu=model) for model in host_gpus()]
-        return {target.name: target for target in (Target(name="cpu"), *found)}
-    return {name: Target(name=name, **t.model_dump()) for name, t in spec.targets.items()}
+    if spec.targets:
+        return {name: Target(name=name, **dict(target)) for name, target in spec.targets.items()}
+    targets = {"cpu": Target(name="cpu")}
+    for model in host_gpus():
+        name = gpus.slug(model)
+        targets[name] = Target(name=name, gpu=model)
+    return targets
 
 
 def _selector_keys(spec: MatrixSpec, targets: dict[str, Target]) -> SelectorKeys:
@@ -101,6 +73,95 @@ def _selector_keys(spec: MatrixSpec, targets: dict[str, Target]) -> SelectorKeys
     keys: list[Key] = [("builtin", name) for name in (*names, "gpu")]
     if any(target.driver for target in targets.values()):
         keys.append(("builtin", "driver"))
-    keys += [key for stack in spec.stacks.values() for key in keys_of(stack)]
-    keys += [("param", name) for case in spec.cases.values() for name in case.params]
-    return SelectorKeys(names, dict.fromkeys(keys))
+    for stack in spec.stacks.values():
+        keys += keys_of(stack)
+    for case in spec.cases.values():
+        keys += [("param", name) for name in case.params]
+    return SelectorKeys(names, keys)
+
+
+def _expand(
+    spec: MatrixSpec, targets: dict[str, Target], keys: SelectorKeys, releases: ReleaseAxes
+) -> Plan:
+    stacks = {name: Stack(name, stack, releases) for name, stack in spec.stacks.items()}
+    _check_size(spec, stacks, targets)
+    variants: dict[str, Variant] = {}
+    for stack in stacks.values():
+        variants |= stack.variants(keys)
+
+    cases, cells = {}, []
+    for name, case in spec.cases.items():
+        cases[name] = read_case(name, case, keys)
+        its_cells = expand_case(name, case, keys, variants, targets)
+        # Without `targets`, a GPU-only case rightly has no cell on a host that has no GPU.
+        if not its_cells and spec.targets:
+            problem = (
+                "has no cell. Check 'exclude', and that a 'cuda' version has a GPU target "
+                "and 'cuda: none' a CPU target."
+            )
+            raise MatrixError(problem, "cases", name)
+        cells += its_cells
+    return Plan(
+        cases=cases, variants=variants, targets=targets, cells=tuple(cells), releases=releases.used
+    )
+
+
+def _check_size(spec: MatrixSpec, stacks: dict[str, Stack], targets: dict[str, Target]) -> None:
+    """Count the cells before `exclude`, without creating them."""
+    sizes = {name: stack.size() for name, stack in stacks.items()}
+    total = 0
+    for case in spec.cases.values():
+        variants = sum(sizes.get(name, 0) for name in set(case.stacks or sizes))
+        params = math.prod(map(len, case.params.values()))
+        total += variants * params * len(set(case.targets or targets))
+    total = max(total, sum(sizes.values()))
+    if total > MAX_CELLS:
+        problem = (
+            f"the axes multiply to {total:,} cells, over the limit of {MAX_CELLS:,}. "
+            "Shorten a list, or split the file."
+        )
+        raise MatrixError(problem, "stacks", max(sizes, key=sizes.__getitem__))
+
+
+def _check_stack_paths(spec: MatrixSpec, folder: Path) -> None:
+    for name, stack in spec.stacks.items():
+        for place, part in parts_of(name, stack):
+            for index, path in enumerate(part.requirements):
+                _require_path(folder, path, (*place, "requirements", index))
+            for package, versions in part.packages.items():
+                for index, wanted in enumerate(versions):
+                    if isinstance(wanted, str) and values.is_path(wanted):
+                        _require_path(folder, wanted, (*place, "packages", package, index))
+
+
+def _check_script(name: str, case: CaseSpec, folder: Path) -> None:
+    """The script must exist, and must not pass without running the tests that it defines."""
+    place = ("cases", name, "pytest" if case.pytest else "run")
+    typed = case.pytest or case.run
+    if isinstance(typed, str):
+        words = typed.split()
+        hint = f"For arguments, write a list: [{', '.join(words)}]." if len(words) > 1 else ""
+        _require_path(folder, typed.partition("::")[0] if case.pytest else typed, place, hint)
+    elif case.run and is_python(case.run[0]):
+        _require_path(folder, case.run[0], place)
+
+    command = command_of(case)
+    if position := script_position(command):
+        script = command[position]
+        if command[position - 1] == "-m":
+            script = script.replace(".", "/") + ".py"
+        path = folder / os.path.expanduser(script)
+        if script.lower().endswith(".py") and (problem := unrun_tests(path)):
+            raise MatrixError(f"{script} {problem}. Write 'pytest: {script}' instead.", *place)
+
+
+def _require_path(folder: Path, text: str, place: Place, hint: str = "") -> None:
+    path = folder / os.path.expanduser(text)
+    if os.path.exists(path):
+        return
+    advice = "Paths are relative to the matrix file."
+    if os.path.isdir(path.parent):
+        by_lower = {name.lower(): name for name in os.listdir(path.parent)}
+        if close := difflib.get_close_matches(path.name.lower(), by_lower):
+            advice = f"Did you mean '{by_lower[close[0]]}'?"
+    raise MatrixError(f"'{text}' does not exist. {hint or advice}", *place)

@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from repromatrix.disk.files import is_test_file
+
 # The first line of a script that `init --from` saves. Such files exist, so it must never change.
 REPORT_MARK = "# Taken from a bug report by `repromatrix init`."
-_TEST_FILE = re.compile(r"(?i)test_.*\.py|.*_test\.py")
 _RUNS_TESTS = re.compile(r"main|run_?tests?|run_module_suite|TextTestRunner|globals|locals|vars")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _WORK = (ast.For, ast.While, ast.With, ast.Assert, ast.Raise)
@@ -56,24 +57,32 @@ def top_statements(script: Path) -> list[ast.stmt]:
 
 def unrun_tests(script: Path) -> str | None:
     """Say why running this file with Python would leave its tests unchecked, if it would."""
-    body = top_statements(script)
-    top = [node for part in body if not isinstance(part, _DEFINITIONS) for node in ast.walk(part)]
-    defined = {node.name: node for node in body if isinstance(node, _DEFINITIONS)}
-    reached, used = list(top), set()
+    defined = {}
+    top: list[ast.AST] = []
+    for statement in top_statements(script):
+        if isinstance(statement, _DEFINITIONS):
+            defined[statement.name] = statement
+        else:
+            top += ast.walk(statement)
+
+    reached, used, called = list(top), set(), set()
     for node in reached:  # which grows by each definition that it names
         if isinstance(node, ast.Name) and node.id in defined and node.id not in used:
             used.add(node.id)
             reached += ast.walk(defined[node.id])
-    if any(isinstance(n, ast.Expr) and ast.unparse(n).startswith("pytest.main(") for n in reached):
-        return "drops the result of pytest.main(), so it would pass whatever its tests do"
+        elif isinstance(node, ast.Call):
+            called.add(ast.unparse(node.func))
+        elif isinstance(node, ast.Expr) and ast.unparse(node).startswith("pytest.main("):
+            return "drops the result of pytest.main(), so it would pass whatever its tests do"
+
     tests = {name for name, node in defined.items() if _is_test(node)}
-    called = {ast.unparse(n.func) for n in reached if isinstance(n, ast.Call)} - used
-    calls = {name.rpartition(".")[2] for name in called}
+    library_calls = {name.rpartition(".")[2] for name in called - used}
     has_main = any(isinstance(n, ast.Compare) and "__main__" in ast.unparse(n) for n in top)
-    if not tests or tests & used or has_main or any(map(_RUNS_TESTS.fullmatch, calls)):
+    if not tests or tests & used or has_main or any(map(_RUNS_TESTS.fullmatch, library_calls)):
         return None
-    does_work = calls & {"print", "record"} or any(isinstance(node, _WORK) for node in reached)
-    if does_work and not _TEST_FILE.fullmatch(script.name):
+    # A training script may define `test(model)`, and have no use for it.
+    does_work = library_calls & {"print", "record"} or any(isinstance(n, _WORK) for n in reached)
+    if does_work and not is_test_file(script.name.lower()):
         return None
     return "defines tests and never runs them, so it would always pass"
 

@@ -1,5 +1,6 @@
 """Selectors such as `{numpy: ">=2"}`: what their keys refer to, and which cells they match."""
 
+import itertools
 import operator
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,6 +13,7 @@ from packaging.utils import canonicalize_name
 from repromatrix.errors import suggest
 from repromatrix.hardware import gpus
 from repromatrix.matrix import values
+from repromatrix.matrix.document import MatrixError, Place
 from repromatrix.model import Cell, KeyKind, Observed, Plan, Selector, Target, Term, Variant
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.util.versions import (
@@ -23,6 +25,7 @@ from repromatrix.util.versions import (
 )
 
 Key = tuple[KeyKind, str]
+# What a cell has for each key. A selector may match any of a key's spellings.
 Facts = dict[Key, tuple[str, ...]]
 
 _VERSIONED = ("python", "cuda", "driver")
@@ -34,28 +37,42 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
     ">": operator.gt,
 }
-_MEANINGS = {"builtin": "a built-in key", "package": "a package", "variable": "a variable"}
+_MEANINGS: dict[KeyKind, str] = {
+    "builtin": "a built-in key",
+    "package": "a package",
+    "variable": "a variable",
+    "param": "a param",
+}
 
 
 @dataclass
 class SelectorKeys:
-    """Knows the selector keys of one file, and the names of its cases, stacks and targets."""
+    """The selector keys of one file, and the names of its cases, stacks and targets."""
 
     names: Mapping[str, Sequence[str]]
     keys: Collection[Key]
 
+    def selector(
+        self, typed: dict[str, list[str]], place: Place, *, resolved: bool = False
+    ) -> Selector:
+        """Check a selector that is at `place` in the file."""
+        terms = []
+        for key, wanted in typed.items():
+            try:
+                terms.append(self.term(key, wanted, resolved=resolved))
+            except ValueError as error:
+                raise MatrixError(str(error), *place, key) from None
+        return tuple(terms)
+
     def key(self, spelled: str, *, resolved: bool = False) -> Key:
         """Look up a key. With `resolved`, python, cuda and driver count even if never set."""
-        candidates: list[Key] = [
-            ("builtin", spelled),
-            ("package", canonicalize_name(spelled)),
-            ("variable", spelled),
-            ("param", spelled),
-        ]
-        always = {("builtin", name) for name in _VERSIONED if resolved}
-        found = [key for key in candidates if key in self.keys or key in always]
+        found = []
+        for kind in _MEANINGS:
+            name = canonicalize_name(spelled) if kind == "package" else spelled
+            if (kind, name) in self.keys or (resolved and kind == "builtin" and name in _VERSIONED):
+                found.append((kind, name))
         if len(found) > 1:
-            meanings = " and ".join(_MEANINGS.get(kind, "a param") for kind, _ in found)
+            meanings = " and ".join(_MEANINGS[kind] for kind, _ in found)
             raise ValueError(f"'{spelled}' is both {meanings}. Rename the param or variable.")
         if not found:
             advice = suggest(spelled, (name for _, name in self.keys))
@@ -65,21 +82,22 @@ class SelectorKeys:
     def term(self, spelled: str, wanted: Sequence[str], *, resolved: bool = False) -> Term:
         kind, name = self.key(spelled, resolved=resolved)
         for value in wanted:
-            self._check_value(kind, name, value)
+            if kind == "package":
+                values.wanted(value)
+            elif kind == "builtin":
+                self._check_builtin(name, value)
         return Term(kind=kind, name=name, values=tuple(wanted))
 
-    def _check_value(self, kind: KeyKind, name: str, value: str) -> None:
-        if kind == "builtin" and name in self.names and value not in self.names[name]:
+    def _check_builtin(self, name: str, value: str) -> None:
+        if name in self.names and value not in self.names[name]:
             raise ValueError(f"there is no {name} '{value}'. {suggest(value, self.names[name])}")
-        if kind == "package":
-            values.wanted(value)
-        elif kind == "builtin" and name in _VERSIONED and value != "none":
+        if name in _VERSIONED and value != "none":
             to_specifier(split_python(value)[0] if name == "python" else value)
-        elif (kind, name) == ("builtin", "prereleases"):
+        elif name == "prereleases":
             values.boolean(value)
-        elif (kind, name) == ("builtin", "resolution") and value not in values.RESOLUTIONS:
-            raise ValueError(f"'{value}' is not known. {suggest(value, values.RESOLUTIONS)}")
-        elif (kind, name) == ("builtin", "as_of") and is_specifier(value):
+        elif name == "resolution":
+            values.resolution(value)
+        elif name == "as_of" and is_specifier(value):
             for _, day in _clauses(value):
                 values.day(day)
 
@@ -89,14 +107,17 @@ def variant_facts(variant: Variant) -> Facts:
     return facts | {("builtin", "stack"): (variant.stack,)}
 
 
-def target_facts(target: Target) -> Facts:
-    texts = {"target": target.name, "gpu": target.gpu or "none", "driver": target.driver}
-    return {("builtin", name): (text,) for name, text in texts.items() if text}
-
-
 def typed_facts(plan: Plan, cell: Cell) -> Facts:
     """Return a cell's values as the file has them. `exclude` and `--where` match these."""
-    facts = variant_facts(plan.variants[cell.variant]) | target_facts(plan.targets[cell.target])
+    return cell_facts(cell, plan.variants[cell.variant], plan.targets[cell.target])
+
+
+def cell_facts(cell: Cell, variant: Variant, target: Target) -> Facts:
+    facts = variant_facts(variant)
+    facts["builtin", "target"] = (target.name,)
+    facts["builtin", "gpu"] = (target.gpu or "none",)
+    if target.driver:
+        facts["builtin", "driver"] = (target.driver,)
     facts["builtin", "case"] = (cell.case,)
     for name, param in cell.params.items():
         facts["param", name] = (param.text,)
@@ -119,20 +140,18 @@ def resolved_facts(plan: Plan, cell: Cell, observed: Observed) -> Facts:
     if observed.python and split_python(plan.variants[cell.variant].python or "")[1]:
         facts["builtin", "python"] = (f"{observed.python}t",)
     if observed.gpu:
-        capability = (f"sm_{observed.capability}",) if observed.capability else ()
-        facts["builtin", "gpu"] = (observed.gpu, *capability)
+        facts["builtin", "gpu"] = (observed.gpu,)
+        if observed.capability:
+            facts["builtin", "gpu"] += (f"sm_{observed.capability}",)
     return facts
 
 
 def matches(selector: Selector, facts: Facts) -> bool:
-    return all(
-        any(
-            value_matches(term.kind, term.name, actual, wanted)
-            for actual in facts.get((term.kind, term.name), ())
-            for wanted in term.values
-        )
-        for term in selector
-    )
+    for term in selector:
+        pairs = itertools.product(facts.get((term.kind, term.name), ()), term.values)
+        if not any(value_matches(term.kind, term.name, *pair) for pair in pairs):
+            return False
+    return True
 
 
 @lru_cache(maxsize=1 << 16)
@@ -157,15 +176,16 @@ def value_matches(kind: KeyKind, name: str, actual: str, wanted: str) -> bool:
 def _plain_value_matches(actual: str, wanted: str) -> bool:
     if actual.lower() in ("true", "false"):
         return actual.lower() == wanted.lower()
-    if (number := values.number(actual)) is None:
-        return False
-    return all(
-        (limit := values.number(bound)) is not None and compare(number, limit)
-        for compare, bound in _clauses(wanted)
-    )
+    number = values.number(actual)
+    for compare, bound in _clauses(wanted):
+        limit = values.number(bound)
+        if number is None or limit is None or not compare(number, limit):
+            return False
+    return True
 
 
 def _clauses(specifier: str) -> list[tuple[Callable[[Any, Any], bool], str]]:
+    """Split `>=1,<2` into its comparisons and bounds."""
     clauses = []
     for clause in specifier.split(","):
         found = re.fullmatch(r"\s*(==|!=|<=|>=|<|>)?\s*(.*?)\s*", clause, re.DOTALL)

@@ -5,17 +5,18 @@ import json
 import math
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from pydantic import JsonValue
 
+from repromatrix.errors import suggest
 from repromatrix.matrix.document import Quoted
 from repromatrix.model import Param
 from repromatrix.util.versions import parse_version, split_python, to_specifier
 
-RESOLUTIONS = ("highest", "lowest-direct", "lowest")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -34,6 +35,18 @@ def word(value: Any) -> str:
     if not (stripped := text(value).strip()):
         raise ValueError("is empty. Give a value, or remove the key.")
     return stripped
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        if word(value) not in choices:
+            raise ValueError(f"'{value}' is not known. {suggest(value, choices)}")
+        return word(value)
+
+    return read
+
+
+resolution = one_of("highest", "lowest-direct", "lowest")
 
 
 def one_or_more(value: Any) -> list[Any]:
@@ -88,6 +101,7 @@ def seed(value: Any) -> int | None:
 
 
 def extent(value: Any) -> float | str:
+    """Parse a value of `up_to`: a relative error, or the text that a cell had."""
     found = number(word(value))
     return word(value) if found is None else found
 
@@ -146,8 +160,8 @@ def cuda(value: Any) -> str:
     if spelled == "none" or re.fullmatch(r"\d{1,2}\.\d", spelled):
         return spelled
     meant = "none" if spelled in ("cpu", "false", "no") else "11.8"
-    if found := re.fullmatch(r"(\d{1,2})\.(\d)\.\d+|(?:cu)?(\d\d)(\d)|(\d{1,2})", spelled):
-        meant = ".".join([*filter(None, found.groups()), "0"][:2])
+    if found := re.fullmatch(r"(?:cu)?(\d{1,2})(?:\.?(\d)(?:\.\d+)?)?", spelled):
+        meant = f"{found[1]}.{found[2] or 0}"  # for cu118, 11.8.0 or 12
     raise ValueError(f"'{value}' is neither 'none' nor a major.minor. Did you mean '{meant}'?")
 
 
@@ -201,12 +215,12 @@ def package_key(value: Any) -> str:
     return str(requirement)
 
 
-def typed(value: Any) -> JsonValue:
+def _python_value(value: Any) -> JsonValue:
     """Convert a param for the case. Unquoted numbers and booleans get their Python types."""
     if isinstance(value, list):
-        return [typed(item) for item in value]
+        return [_python_value(item) for item in value]
     if isinstance(value, dict):
-        return {key: typed(item) for key, item in value.items()}
+        return {key: _python_value(item) for key, item in value.items()}
     if value is None:
         return None
     if isinstance(value, Quoted):
@@ -215,10 +229,11 @@ def typed(value: Any) -> JsonValue:
         return bool(value.lower() == "true")
     if re.fullmatch(r"[-+]?\d{1,100}", value):
         return int(value)
-    return str(value) if (found := number(value)) is None else found
+    found = number(value)
+    return str(value) if found is None else found
 
 
 def param(value: Any) -> Param:
-    given = typed(value)
+    given = _python_value(value)
     as_typed = isinstance(value, str) and not isinstance(given, bool)
     return Param(text=str(value) if as_typed else json.dumps(given), value=given)

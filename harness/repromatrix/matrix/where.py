@@ -1,20 +1,24 @@
 """`--where KEY=VALUE`: picking cells from the command line."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from repromatrix.errors import UsageError, suggest
 from repromatrix.matrix.load import Matrix
 from repromatrix.matrix.selectors import matches, typed_facts
-from repromatrix.model import Cell, Term
+from repromatrix.model import Cell
+from repromatrix.util.text import list_some
 from repromatrix.util.versions import is_specifier
+
+# KEY=VALUE, where the `=` may be left out before a specifier, as in numpy<2.
+_OPTION = re.compile(r"\s*([^=<>!~\s]+)\s*(?:=(?!=[^=])|(?=[<>]|[=!~]=))\s*(.+)")
 
 
 def select(matrix: Matrix, where: Sequence[str]) -> list[Cell]:
     """Return the cells that match every key. Of several values for a key, any may match."""
     wanted: dict[str, list[str]] = {}
     for option in where:
-        found = re.fullmatch(r"\s*([^=<>!~\s]+)\s*(?:=(?!=[^=])|(?=[<>]|[=!~]=))\s*(.+)", option)
+        found = _OPTION.fullmatch(option)
         if not found:
             raise UsageError(f"--where {option}: write it as KEY=VALUE, as in --where case=bug.")
         key, value = found.groups()
@@ -36,30 +40,37 @@ def select(matrix: Matrix, where: Sequence[str]) -> list[Cell]:
 def _narrow(matrix: Matrix, cells: list[Cell], key: str, values: list[str]) -> list[Cell]:
     option = f"--where {key}={','.join(values)}"
     try:
-        term: Term = matrix.selector_keys.term(key, values)
+        term = matrix.selector_keys.term(key, values)
     except ValueError as error:
         raise UsageError(f"{option}: {error}") from None
-    facts = [typed_facts(matrix.plan, cell) for cell in cells]
-    kept = [cell for cell, known in zip(cells, facts, strict=True) if matches((term,), known)]
+    kept = []
+    seen: list[str] = []
+    for cell in cells:
+        facts = typed_facts(matrix.plan, cell)
+        seen += facts.get((term.kind, term.name), ())
+        if matches((term,), facts):
+            kept.append(cell)
     if not kept:
-        taken = dict.fromkeys(v for known in facts for v in known.get((term.kind, term.name), ()))
-        others = f"Its values are: {', '.join(taken)}." if taken else "None of them has that key."
+        listed = ", ".join(dict.fromkeys(seen))
+        others = f"Its values are: {listed}." if seen else "None of them has that key."
         raise UsageError(f"{option} matches none of the {len(cells)} cells. {others}")
     return kept
 
 
 def named_cell(matrix: Matrix, prefix: str) -> Cell:
     cells = {cell.id: cell for cell in matrix.plan.cells}
-    return cells[find_id(prefix, set(cells))]
+    return cells[find_id(prefix, cells)]
 
 
-def find_id(prefix: str, ids: set[str]) -> str:
+def find_id(prefix: str, ids: Collection[str]) -> str:
     """Return the one cell id that starts with `prefix`, or raise a UsageError."""
-    found = [prefix] if prefix in ids else sorted(name for name in ids if name.startswith(prefix))
+    if prefix in ids:
+        return prefix
+    found = sorted(name for name in ids if name.startswith(prefix))
     if not found:
         raise UsageError(f"There is no cell '{prefix}'. {suggest(prefix, sorted(ids))}")
     if len(found) > 1:
-        raise UsageError(f"'{prefix}' matches {len(found)} cell ids: {', '.join(found[:8])}.")
+        raise UsageError(f"'{prefix}' matches {len(found)} cell ids: {list_some(found, 8)}.")
     return found[0]
 
 
