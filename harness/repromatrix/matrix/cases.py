@@ -19,7 +19,16 @@ from repromatrix.matrix.selectors import (
     matches,
     value_matches,
 )
-from repromatrix.model import Case, Cell, Expectation, Mount, Selector, Target, Variant
+from repromatrix.model import (
+    COMPARISON_CAUSES,
+    Case,
+    Cell,
+    Expectation,
+    Mount,
+    Selector,
+    Target,
+    Variant,
+)
 
 _STACK: Key = ("builtin", "stack")
 _CUDA: Key = ("builtin", "cuda")
@@ -61,8 +70,10 @@ def _expectations(name: str, spec: CaseSpec, keys: SelectorKeys) -> Iterator[Exp
         tests = [] if "test" in spec.params else when.pop("test", [])
         if tests and not spec.pytest:
             raise MatrixError("only a 'pytest' case has tests. Remove it.", *place, "test")
-        if tests and rule.cause == "diverged":
-            raise MatrixError("'diverged' applies to a whole cell. Remove 'test'.", *place, "test")
+        if tests and rule.cause in COMPARISON_CAUSES:
+            raise MatrixError(
+                f"'{rule.cause}' applies to a whole cell. Remove 'test'.", *place, "test"
+            )
         yield Expectation(
             when=keys.selector(when, place, resolved=True),
             tests=tuple(tests),

@@ -10,7 +10,7 @@ from repromatrix.errors import UsageError, suggest
 from repromatrix.hardware import drivers, gpus
 from repromatrix.matrix import values
 from repromatrix.matrix.document import Document, MatrixError, Place
-from repromatrix.model import CAUSES, Cause, Extent, Param
+from repromatrix.model import CAUSES, COMPARISON_CAUSES, Cause, ComparisonCause, Extent, Param
 from repromatrix.util.units import parse_duration, parse_size
 
 T = TypeVar("T")
@@ -108,7 +108,9 @@ def _advice(key: str, keys: list[str]) -> str:
 class Every(Section):
     """Validates `{every, in}`, which lists a package's releases from the index."""
 
-    every: Annotated[Literal["minor", "release"], BeforeValidator(values.one_of("minor", "release"))]
+    every: Annotated[
+        Literal["minor", "release"], BeforeValidator(values.one_of("minor", "release"))
+    ]
     within: Annotated[str, BeforeValidator(values.version_or_specifier)] = Field("any", alias="in")
 
 
@@ -201,7 +203,9 @@ class ExpectSpec(Section):
     """Validates an entry of a case's `expect`."""
 
     when: SelectorSpec = {}
-    cause: Annotated[Cause | Literal["diverged"], BeforeValidator(values.one_of(*CAUSES, "diverged"))]
+    cause: Annotated[
+        Cause | ComparisonCause, BeforeValidator(values.one_of(*CAUSES, *COMPARISON_CAUSES))
+    ]
     match: Word | None = None
     up_to: Annotated[
         dict[str, Annotated[Extent, BeforeValidator(values.extent)]], _mapping("{loss: 1e-3}")
@@ -211,8 +215,10 @@ class ExpectSpec(Section):
     @model_validator(mode="after")
     def _unknown_needs_a_match(self) -> "ExpectSpec":
         if self.cause == "unknown" and not self.match:
-            raise MatrixError("'unknown' alone would excuse any failure. Add 'match: TEXT IN THE ERROR'.", "cause")
-        if self.up_to and self.cause != "diverged":
+            raise MatrixError(
+                "'unknown' alone would excuse any failure. Add 'match: TEXT IN THE ERROR'.", "cause"
+            )
+        if self.up_to and self.cause not in COMPARISON_CAUSES:
             raise MatrixError("only 'cause: diverged' has a size. Remove 'up_to'.", "up_to")
         return self
 
