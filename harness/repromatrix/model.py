@@ -1,7 +1,7 @@
 """The frozen records that every layer shares. Stored plans and results are these, as JSON."""
 
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
@@ -40,6 +40,7 @@ LayerKind = Literal["output", "weights", "input", "random", "nan", "gradient"]
 Extent = float | str
 Setting = bool | int | str
 KeyKind = Literal["builtin", "package", "variable", "param"]
+Key = tuple[KeyKind, str]  # of a selector
 
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 COMPARISON_CAUSES: tuple[ComparisonCause, ...] = get_args(ComparisonCause)
@@ -49,23 +50,26 @@ CLOCK_SHIFT = 4181 * 86400 + 7 * 3600 + 23 * 60 + 19
 MOST_PLAIN_SPEED = 2  # a clock up to this fast keeps its date, and is like a slower machine's
 STREAMS = ("stdout", "stderr")
 MEASURED: tuple[Status, ...] = ("pass", "fail", "flaky")
-# The fields of a case that judge or describe its results, and do not change them.
-CASE_RULES = frozenset({"tolerance", "ignore", "expect", "names_reference", "title", "source"})
 STACK_SETTINGS = (
     *("python", "cuda", "as_of", "image", "interpreter", "requirements"),
     *("resolution", "prereleases"),
 )
 
+# Marks for the fields of a case. One with no mark can change what the case computes.
+T = TypeVar("T")
+Rule = Annotated[T, "rule"]  # judges or describes a result, so a stored one takes today's value
+Passive = Annotated[T, "passive"]  # can only stop or watch a cell
+
 
 class FrozenModel(BaseModel):
-    """Is the base of the immutable values that can be stored as JSON."""
+    """An immutable value that can be stored as JSON."""
 
     # Validators are built on first use: most commands need few of them.
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Term(FrozenModel):
-    """Holds one key of a selector. It matches if any of its values does."""
+    """One key of a selector. It matches if any of its values does."""
 
     kind: KeyKind
     name: str
@@ -76,7 +80,7 @@ Selector = tuple[Term, ...]
 
 
 class Package(FrozenModel):
-    """Holds a package and the version that a stack asks for, as typed."""
+    """A package and the version that a stack asks for, as typed."""
 
     name: str
     wanted: str
@@ -84,7 +88,10 @@ class Package(FrozenModel):
 
 
 class Variant(FrozenModel):
-    """Holds one combination of a stack's values. Packages are keyed by normalised name."""
+    """One combination of a stack's values. Packages are keyed by normalised name.
+
+    A cell's id is a hash of these fields, so renaming one cuts every cell off from its history.
+    """
 
     stack: str
     python: str | None = None
@@ -107,9 +114,9 @@ class Variant(FrozenModel):
         return self.interpreter is None and self.image is None
 
     @cached_property
-    def keys(self) -> dict[tuple[KeyKind, str], str]:
+    def keys(self) -> dict[Key, str]:
         """Every selector key of the variant, with its text as typed."""
-        keys: dict[tuple[KeyKind, str], str] = {}
+        keys: dict[Key, str] = {}
         for name, package in (self.packages | self.conda).items():
             keys["package", name] = package.wanted
         for name in STACK_SETTINGS:
@@ -121,7 +128,7 @@ class Variant(FrozenModel):
 
 
 class Target(FrozenModel):
-    """Describes the hardware that a cell needs. Without a GPU, it is the CPU."""
+    """The hardware that a cell needs. Without a GPU, it is the CPU."""
 
     name: str
     gpu: str | None = None
@@ -148,33 +155,41 @@ class Mount(FrozenModel):
 
 
 class Case(FrozenModel):
-    """Describes a reproducer: its command, its limits, and how its results are judged."""
+    """A reproducer: its command, its limits, and how its results are judged."""
 
     name: str
     command: tuple[str, ...]
     is_pytest: bool = False
     records: tuple[str, ...] = ()
     outputs: tuple[str, ...] | None = ()  # None compares the numbers that it prints and logs
-    ignore: tuple[str, ...] = ()
+    ignore: Rule[tuple[str, ...]] = ()
     seed: int | None = None
-    timeout: float = 600
-    memory: int | None = None
+    timeout: Passive[float] = 600
+    memory: Passive[int | None] = None
     gpus: int = 1
     gpu_memory: int | None = None
     threads: int = 1
-    names_reference: bool = False
-    tolerance: float | dict[str, float] | None = None
-    expect: tuple[Expectation, ...] = ()
+    names_reference: Rule[bool] = False
+    tolerance: Rule[float | dict[str, float] | None] = None
+    expect: Rule[tuple[Expectation, ...]] = ()
     network: bool = False
-    trace: bool = False
+    trace: Passive[bool] = False
     pass_env: tuple[str, ...] = ()
     mounts: tuple[Mount, ...] = ()
-    title: str | None = None
-    source: str | None = None
+    title: Rule[str | None] = None
+    source: Rule[str | None] = None
+
+    def settings(self) -> dict[str, Any]:
+        """Return the fields that say how it runs."""
+        return self.model_dump(exclude=CASE_RULES)
+
+
+CASE_RULES = {name for name, field in Case.model_fields.items() if "rule" in field.metadata}
+CASE_INPUTS = {name for name, field in Case.model_fields.items() if not field.metadata}
 
 
 class Param(FrozenModel):
-    """Holds a param's value as typed, and as the case receives it."""
+    """A param's value as typed, and as the case receives it."""
 
     text: str
     value: JsonValue
@@ -192,7 +207,7 @@ class Cell(FrozenModel):
 
 
 class Plan(FrozenModel):
-    """Holds a whole, unfiltered matrix. `releases` has the axes that were read from the index."""
+    """A whole, unfiltered matrix. `releases` has the axes that were read from the index."""
 
     cases: dict[str, Case]
     variants: dict[str, Variant]
@@ -200,11 +215,11 @@ class Plan(FrozenModel):
     cells: tuple[Cell, ...]
     releases: dict[str, tuple[str, ...]] = {}
 
-    def keys(self, cell: Cell) -> dict[tuple[KeyKind, str], str]:
-        params: dict[tuple[KeyKind, str], str] = {
-            ("param", name): param.text for name, param in cell.params.items()
-        }
-        return self.variants[cell.variant].keys | params
+    def keys(self, cell: Cell) -> dict[Key, str]:
+        keys = dict(self.variants[cell.variant].keys)
+        for name, param in cell.params.items():
+            keys["param", name] = param.text
+        return keys
 
     def label(self, cell: Cell) -> str:
         return f"{cell.id} ({self.variants[cell.variant].stack} on {cell.target})"
@@ -217,7 +232,7 @@ class Plan(FrozenModel):
 
 
 class Gpu(FrozenModel):
-    """Describes one GPU of a host. Its capability is 75 for sm_75, and its memory is in bytes."""
+    """One GPU of a host. Its capability is 75 for sm_75, and its memory is in bytes."""
 
     uuid: str
     name: str
@@ -226,7 +241,7 @@ class Gpu(FrozenModel):
 
 
 class Observed(FrozenModel):
-    """Holds the software and hardware that were really there when a cell ran."""
+    """The software and hardware that were really there when a cell ran."""
 
     python: str | None = None
     packages: dict[str, str] = {}
@@ -256,7 +271,7 @@ class Failure(FrozenModel):
 
 
 class PytestResult(FrozenModel):
-    """Holds the outcome of one test of a suite."""
+    """The outcome of one test of a suite."""
 
     id: str
     status: Literal["pass", "fail", "skip"]
@@ -264,7 +279,7 @@ class PytestResult(FrozenModel):
     evidence: str | None = None
     exception: str | None = None
     advice: str | None = None
-    outcome: PytestOutcome | None = None  # the first release stored none
+    outcome: PytestOutcome = "not-run"
     also: tuple[Failure, ...] = ()  # of its other subtests, its teardown, or other repeats
 
     @property
@@ -273,7 +288,7 @@ class PytestResult(FrozenModel):
 
 
 class Simulation(FrozenModel):
-    """Holds what a GPU cell did on simulated cards. It is never a measurement."""
+    """What a GPU cell did on simulated cards. It is never a measurement."""
 
     outcome: Cause | Literal["runs", "not-covered"]
     evidence: str  # the error, or why it is not covered; then what the outcome rests on
@@ -285,7 +300,7 @@ class Simulation(FrozenModel):
 
 
 class Control(FrozenModel):
-    """Holds one more run of a cell, which shows what varies when nothing has changed."""
+    """One more run of a cell, which shows what varies when nothing has changed."""
 
     speed: int  # of its clock; with 1, the clock was left alone
     records: str | None = None  # None if the run failed
@@ -293,14 +308,14 @@ class Control(FrozenModel):
 
 
 class Result(FrozenModel):
-    """Holds what happened to one cell. Paths are relative to the results folder."""
+    """What happened to one cell. Paths are relative to the results folder."""
 
     cell: str
     status: Status
     cause: Cause | None = None
     evidence: str | None = None
     exception: str | None = None  # the fatal exception's class, without its module
-    advice: str | None = None  # the first release stored none
+    advice: str | None = None
     observed: Observed = Observed()
     seconds: float | None = None
     metrics: dict[str, float | int | str] = {}
@@ -322,14 +337,14 @@ class Result(FrozenModel):
     finished: str = ""
     files: str | None = None  # a hash of the files that the case could read
     image_id: str | None = None  # of an existing image, whose name may move
-    fingerprint: str | None = None  # of its CellSpec; the first release stored none
+    fingerprint: str | None = None  # of its CellSpec
     inputs: str | None = None  # a hash of the fingerprint and of the host's hardware and software
     reused_from: str | None = None
     simulation: Simulation | None = None  # then the status is not-run, and `log` is its log
 
     @property
     def outcome(self) -> str:
-        return " ".join(filter(None, (self.status, self.cause)))
+        return f"{self.status} {self.cause}" if self.cause else self.status
 
     @property
     def failure(self) -> Failure | None:
@@ -339,12 +354,62 @@ class Result(FrozenModel):
 def _failure_of(result: Result | PytestResult) -> Failure | None:
     if result.cause is None:
         return None
-    fields = {name: getattr(result, name) for name in Failure.model_fields}
-    return Failure(**fields | {"evidence": result.evidence or ""})
+    return Failure(
+        cause=result.cause,
+        evidence=result.evidence or "",
+        exception=result.exception,
+        advice=result.advice,
+    )
+
+
+class StoredFile(FrozenModel):
+    format: int
+
+
+class RunOptions(FrozenModel):
+    """The options of one `run` command, which `--resume` takes up again."""
+
+    file: str = "matrix.yaml"
+    where: tuple[str, ...] | None = ()  # None if only the cells that it selected are known
+    backend: str = "auto"
+    repeat: int = 1
+    jobs: int | None = None
+    ray: str | None = None
+    changed: bool = False
+    trace: bool = False
+    require: tuple[str, ...] = ()
+    offline: bool = False
+    bundle: str | None = None
+    simulate: bool = False
+
+
+class ShardOrigin(StoredFile):
+    """The part of a shard that says which matrix file it is of, and is quick to read."""
+
+    started: str
+    command: tuple[str, ...] = ("repromatrix", "run")
+    matrix: str | None = None  # its path from the results folder
+
+
+class Shard(ShardOrigin):
+    """One `run` command's share of a run: the whole plan, and the cells that it took on."""
+
+    plan: Plan
+    selected: tuple[str, ...]
+    not_run: dict[str, str] = {}  # the reason, for selected cells that no GPU here matched
+    cpu: str | None = None
+    gpus: tuple[Gpu, ...] = ()
+    options: RunOptions = RunOptions()
+    files: dict[str, str] = {}  # a hash of each file that its cells could see
+    unshared_scripts: tuple[str, ...] = ()  # those that only the cases naming them can use
+    named_files: dict[str, tuple[str, ...]] = {}  # by case: those that its code mentions
+    dropped: tuple[str, ...] = ()  # cells of earlier shards that the matrix no longer has
+    mended: tuple[str, ...] = ()  # damaged files whose cells it has run again
+    simulated: tuple[str, ...] = ()  # the cells of `not_run` that it set out to simulate
 
 
 class LineDifference(FrozenModel):
-    """Holds one line of a text as the reference has it and as the cell has it, or None."""
+    """One line of a text as the reference has it and as the cell has it, or None."""
 
     line: int
     reference: str | None

@@ -26,12 +26,10 @@ def nights(folder, *results):
         said, numpy, driver = given + ["", "1.0", "535"][len(given) :]
         status, cause = ("fail", said) if said in ("nan", "hang") else (said, None)
         seen = Observed(packages={"numpy": numpy}, driver=driver)
-        store.add_shard(
-            f"n{number}", Shard(format=FORMAT, started=now(), plan=PLAN, selected=("c-1",))
-        )
-        store.add_result(
-            f"n{number}", Result(cell="c-1", status=status, cause=cause, observed=seen)
-        )
+        shard = Shard(format=FORMAT, started=now(), plan=PLAN, selected=("c-1",))
+        store.add_shard(f"n{number}", shard)
+        result = Result(cell="c-1", status=status, cause=cause, observed=seen, shard=shard.started)
+        store.add_result(f"n{number}", result)
     runs = [store.latest()]
     return history.with_history(load_table(store, runs), store, runs)
 

@@ -4,8 +4,7 @@ Expectations, history, `accept`, `bisect` and the reports all read this list. To
 subclass `Check`, list it in `CHECKS`, and add its cause to `model.ComparisonCause`.
 """
 
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
 
 from repromatrix.model import (
     MEASURED,
@@ -21,22 +20,23 @@ from repromatrix.model import (
 class Check:
     """One question about a cell, and its answer. A subclass fills the answer in, in `make`."""
 
-    name: ClassVar[str]
-    is_comparison: ClassVar[bool] = True  # the answer depends on the reference too
+    name: str
+    is_comparison = True  # the answer depends on the reference too
     cause: str  # the word with which an `expect` entry declares the problem
     change: ChangeKind  # what history calls the problem when it is new
+
+    passed: bool | None = None  # None if the check was not made
+    lacks_reference = False  # so it was not made, and history keeps its last answer
+    evidence = ""  # where an entry's `match` is looked for
+    extents: Mapping[str, Extent] = {}  # how far each thing is off, which `up_to` limits
+    noise = 0.0  # how far the extents move by chance
+    surprise = "a pass"  # what was expected, if no entry declares the problem
+    unacceptable: str | None = None  # why `accept` may write no entry for the problem
 
     def __init__(
         self, result: Result, divergence: Divergence | None, differs_from: str | None
     ) -> None:
         self.result, self.divergence, self.differs_from = result, divergence, differs_from
-        self.passed: bool | None = None  # None if the check was not made
-        self.lacks_reference = False  # so it was not made, and history keeps its last answer
-        self.evidence = ""  # where an entry's `match` is looked for
-        self.extents: dict[str, Extent] = {}  # how far each thing is off, which `up_to` limits
-        self.noise = 0.0  # how far the extents move by chance
-        self.surprise: str | None = None  # what to say if no entry expects the problem
-        self.unacceptable: str | None = None  # why `accept` may write no entry for the problem
         self.make()
 
     def make(self) -> None:
@@ -130,7 +130,8 @@ class TraceCheck(NumbersCheck):
     def read(self, found: Divergence) -> None:
         if layer := found.layer:
             self.passed = False
-            self.extents[f"module {layer.module or layer.class_name}"] = layer.rel_l2 or layer.kind
+            name = f"module {layer.module or layer.class_name}"
+            self.extents = {name: layer.rel_l2 or layer.kind}
         elif self.result.traces and found.verdict in ("identical", "within"):
             self.passed = True
 

@@ -133,7 +133,7 @@ def _judge_comparisons(entries: Entries, checks: Sequence[Check]) -> Judgement:
     for check in failed(comparisons):
         entry = entries.for_comparisons.get(check.cause)
         if entry is None:
-            return Judgement(False, f"expected {check.surprise or 'a pass'}")
+            return Judgement(False, f"expected {check.surprise}")
         if excess := _past_limits(entry, check):
             return Judgement(False, f"expected {excess}", entry.note)
         if not check.is_expected_by(entry):

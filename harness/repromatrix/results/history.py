@@ -5,55 +5,71 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from repromatrix.disk.files import digest, own_dir, write_durably
 from repromatrix.errors import ReproMatrixError
-from repromatrix.model import Change, ChangeKind, FrozenModel
+from repromatrix.model import Change, ChangeKind, FrozenModel, Status
 from repromatrix.results.table import Row, Table, load_table
 from repromatrix.store.runs import Store
 
 WINDOW = 14  # earlier runs to compare with; a limit keeps reports fast as runs pile up
 
-_RULES = 6  # raise it when stored runs come to be judged otherwise, so that the cache is not used
-_UNCOMPARED = "pass, not compared"
-_KINDS: dict[str, ChangeKind] = {
-    "pass": "fixed",
-    "fail": "newly-failing",
-    "diverged": "newly-diverged",
-    "unavailable": "newly-unavailable",
-    "flaky": "flaky",
-}
-_HASHED = ("the case's files", "the case's settings")
+_RULES = 7  # raise it when snapshots change, or runs are judged otherwise, to empty the cache
+_FILES, _SETTINGS = "the case's files", "the case's settings"  # their values are hashes
+
+Setup = dict[str, str]  # all that may explain a change, such as each package's version
+
+
+class _Cell(NamedTuple):
+    status: Status
+    outcome: str  # as history words it
+    problems: dict[str, ChangeKind]  # by cause
+    lacks_reference: bool
+    exception: str | None  # of a script that failed with no known cause
+    only_tests_failed: bool
+    reference: str | None
+    setup: int
+    tests: int
+
+    @property
+    def differs_from_reference(self) -> bool:
+        return self.status == "pass" and bool(self.problems)
 
 
 class _Snapshot(FrozenModel):
-    """Holds as much of an earlier run as history needs."""
+    """As much of a run as history needs. Cells share setups and tests, which they name by index."""
 
     run: str
     started: str
-    cells: dict[str, tuple[str, int, str | None]]  # outcome, index of its setup, reference
-    setups: list[dict[str, str]]
-    suites: dict[str, tuple[int, bool]]  # index into `failed`, and whether only tests failed
-    failed: list[dict[str, bool]]  # for each test that passed or failed, whether it failed
-    exceptions: dict[str, str]  # for the scripts that failed with no known cause
+    cells: dict[str, _Cell]
+    setups: list[Setup]
+    tests: list[dict[str, bool]]  # for each test that passed or failed, whether it failed
 
 
 @dataclass(frozen=True)
 class _State:
-    """Holds what was known of one cell after one run."""
+    """What was known of one cell after one run."""
 
-    outcome: str
-    setup: dict[str, str]
-    reference_setup: dict[str, str]
+    cell: _Cell
+    setup: Setup
+    reference_setup: Setup
     failing_tests: frozenset[str]  # a test that did not run keeps its last outcome
-    exception: str | None
+
+    def repeats(self, other: "_State") -> bool:
+        ours = self.cell.outcome, self.cell.exception, self.setup, self.failing_tests
+        return ours == (other.cell.outcome, other.cell.exception, other.setup, other.failing_tests)
 
 
 def with_history(table: Table, store: Store, runs: Sequence[str]) -> Table:
     every = store.run_ids()
-    before = set(every[: min((every.index(run) for run in runs if run in every), default=0)])
-    earlier = list(itertools.islice(filter(before.__contains__, store.recent_runs()), WINDOW))
-    snapshots = [*filter(None, (_stored(store, run) for run in reversed(earlier)))]
+    first = min((every.index(run) for run in runs if run in every), default=0)
+    before = set(every[:first])
+    earlier = (run for run in store.recent_runs() if run in before)
+    snapshots: list[_Snapshot] = []
+    for run in itertools.islice(earlier, WINDOW):
+        if snapshot := _stored_snapshot(store, run):
+            snapshots.insert(0, snapshot)
     if not snapshots:
         return table
     snapshots.append(_snapshot(table))
@@ -61,12 +77,14 @@ def with_history(table: Table, store: Store, runs: Sequence[str]) -> Table:
     return replace(table, rows=rows, earlier_runs=len(snapshots) - 1)
 
 
-def _stored(store: Store, run: str) -> _Snapshot | None:
-    """Load an earlier run's snapshot. It is cached, because making it reads all the records."""
+def _stored_snapshot(store: Store, run: str) -> _Snapshot | None:
+    """It is cached, because making it reads all the records."""
     folder = store.folder(run).resolve()
-    parts = (folder / kind for kind in ("plans", "cells", "reused"))
-    names = [sorted(os.listdir(part)) for part in parts if part.is_dir()]
-    path = own_dir() / "history" / f"{digest([_RULES, str(folder), names])}.json"
+    key: list[object] = [_RULES, str(folder)]
+    for kind in ("plans", "cells", "reused"):
+        with contextlib.suppress(OSError):
+            key.append(sorted(os.listdir(folder / kind)))
+    path = own_dir() / "history" / f"{digest(key)}.json"
     with contextlib.suppress(OSError, ValueError):
         return _Snapshot.model_validate_json(path.read_bytes())
     try:
@@ -79,48 +97,44 @@ def _stored(store: Store, run: str) -> _Snapshot | None:
 
 
 def _snapshot(table: Table) -> _Snapshot:
-    judging_only = {"expect", "title", "source", "tolerance", "ignore"}
-    settings = {n: digest(c.model_dump(exclude=judging_only)) for n, c in table.plan.cases.items()}
-    setups: dict[tuple[tuple[str, str], ...], int] = {}
-    failed: dict[tuple[tuple[str, bool], ...], int] = {}
-    cells, suites, exceptions = {}, {}, {}
+    settings = {}
+    for name, case in table.plan.cases.items():
+        settings[name] = digest([case.settings(), case.names_reference])
+    setups: dict[Any, int] = {}
+    suites: dict[Any, int] = {}
+    cells = {}
     for row in table.rows:
-        if row.result.status not in ("not-run", "error"):
-            setup = tuple(_setup(table, row, settings[row.cell.case]).items())
-            index = setups.setdefault(setup, len(setups))
-            cells[row.cell.id] = _outcome(row), index, row.cell.reference
-        if _outcome(row) == "fail unknown" and row.result.exception and not row.result.tests:
-            exceptions[row.cell.id] = row.result.exception
-        if tests := tuple(
-            (t.id, t.status == "fail") for t in row.result.tests if t.status != "skip"
-        ):
-            suites[row.cell.id] = (
-                failed.setdefault(tests, len(failed)),
-                row.result.only_tests_failed,
-            )
+        result = row.result
+        if result.status in ("not-run", "error"):
+            continue
+        problems = {check.cause: check.change for check in row.failed_checks}
+        outcome = result.outcome if result.status == "fail" else result.status
+        if result.status == "pass" and problems:
+            outcome = " and ".join(problems)
+        is_unexplained = outcome == "fail unknown" and not result.tests
+        setup = tuple(_setup(table, row, settings[row.cell.case]).items())
+        tests = tuple((t.id, t.status == "fail") for t in result.tests if t.status != "skip")
+        cells[row.cell.id] = _Cell(
+            status=result.status,
+            outcome=outcome,
+            problems=problems,
+            lacks_reference=any(check.lacks_reference for check in row.checks),
+            exception=result.exception if is_unexplained else None,
+            only_tests_failed=result.only_tests_failed,
+            reference=row.cell.reference,
+            setup=setups.setdefault(setup, len(setups)),
+            tests=suites.setdefault(tests, len(suites)),
+        )
     return _Snapshot(
         run=table.run,
         started=table.shards[0].started,
         cells=cells,
-        setups=list(map(dict, setups)),
-        suites=suites,
-        failed=list(map(dict, failed)),
-        exceptions=exceptions,
+        setups=[dict(setup) for setup in setups],
+        tests=[dict(tests) for tests in suites],
     )
 
 
-def _outcome(row: Row) -> str:
-    verdict = row.result.status == "pass" and row.divergence and row.divergence.verdict
-    if row.result.status == "flaky":
-        return "flaky"
-    if row.failure == "diverged":
-        return "diverged"
-    if verdict == "no-reference":
-        return _UNCOMPARED
-    return f"fail {row.result.cause}" if row.result.status == "fail" else row.result.status
-
-
-def _setup(table: Table, row: Row, settings: str) -> dict[str, str]:
+def _setup(table: Table, row: Row, settings: str) -> Setup:
     if row.result.status == "unavailable":
         return {}
     seen, tolerance = row.result.observed, table.plan.cases[row.cell.case].tolerance
@@ -133,79 +147,100 @@ def _setup(table: Table, row: Row, settings: str) -> dict[str, str]:
         "the backend": seen.backend,
         "the CPU": seen.cpu,
         "the tolerance": None if tolerance is None else str(tolerance),
-        _HASHED[0]: row.result.files,
-        _HASHED[1]: settings,
+        _FILES: row.result.files,
+        _SETTINGS: settings,
     }
     return {name: value for name, value in around.items() if value} | seen.packages
 
 
-def _changes(cell: str, snapshots: list[_Snapshot]) -> Iterator[Change]:
-    seen: list[_State] = []
-    for snapshot in (snapshot for snapshot in snapshots if cell in snapshot.cells):
-        outcome, index, reference = snapshot.cells[cell]
-        if outcome == _UNCOMPARED:
-            if seen and seen[-1].outcome in ("pass", "diverged"):
-                continue  # its records were not compared in that run
-            outcome = "pass"
-        suite, only_tests_failed = snapshot.suites.get(cell, (None, False))
-        tests = {} if suite is None else snapshot.failed[suite]
-        was_failing = seen[-1].failing_tests if seen else frozenset()
-        broke = [test for test, failed in tests.items() if failed and test not in was_failing]
-        fixed = sorted(test for test in was_failing if tests.get(test) is False)
-        theirs = snapshot.cells.get(reference or "")
+def _changes(cell_id: str, snapshots: list[_Snapshot]) -> Iterator[Change]:
+    states: list[_State] = []
+    for snapshot in snapshots:
+        cell = snapshot.cells.get(cell_id)
+        if cell is None:
+            continue
+        is_uncompared = cell.outcome == "pass" and cell.lacks_reference
+        if is_uncompared and states and states[-1].cell.status == "pass":
+            continue
+        tests = snapshot.tests[cell.tests]
+        was_failing = states[-1].failing_tests if states else frozenset()
+        broke = tuple(test for test, fails in tests.items() if fails and test not in was_failing)
+        fixed = tuple(test for test in sorted(was_failing) if tests.get(test) is False)
+        reference = snapshot.cells.get(cell.reference or "")
         now = _State(
-            outcome,
-            snapshot.setups[index],
-            snapshot.setups[theirs[1]] if theirs else {},
+            cell,
+            snapshot.setups[cell.setup],
+            snapshot.setups[reference.setup] if reference else {},
             was_failing.union(broke).difference(fixed),
-            snapshot.exceptions.get(cell),
         )
-        before, after = _outcomes(seen[-1], now) if seen else (outcome, outcome)
-        if seen and (before != after or broke or fixed):
-            changed = _what_changed(seen[-1], now, is_reference=reference == cell)
-            kind = _KINDS[outcome.partition(" ")[0]]
-            if kind == "newly-failing" and fixed and not broke and only_tests_failed:
-                kind = "partly-fixed"
-            yield Change(
-                kind="flaky" if not changed and _came_back(now, seen) else kind,
-                run=snapshot.run,
-                started=snapshot.started,
-                before=before,
-                after=after,
-                changed=tuple(changed),
-                failing_tests=tuple(broke),
-                fixed_tests=tuple(fixed),
-            )
-        seen.append(now)
+        states.append(now)
+        if len(states) == 1:
+            continue
+
+        before, after = _outcomes(states[-2].cell, cell)
+        if before == after and not broke and not fixed:
+            continue
+        changed = _differences(states[-2].setup, now.setup)
+        if cell.reference != cell_id:
+            changed += _changes_in_reference(states[-2], now, changed)
+        if not changed and _came_back(now, states[:-1]):
+            kind: ChangeKind = "flaky"
+        elif cell.status == "fail" and cell.only_tests_failed and fixed and not broke:
+            kind = "partly-fixed"
+        else:
+            kind = _kind(states[-2].cell, cell)
+        yield Change(
+            kind=kind,
+            run=snapshot.run,
+            started=snapshot.started,
+            before=before,
+            after=after,
+            changed=tuple(changed),
+            failing_tests=broke,
+            fixed_tests=fixed,
+        )
 
 
-def _outcomes(before: _State, now: _State) -> tuple[str, str]:
+def _outcomes(before: _Cell, now: _Cell) -> tuple[str, str]:
     """Two failures with no known cause are told apart by their exceptions, as in the table."""
     if before.exception and now.exception:
         return f"fail {before.exception}", f"fail {now.exception}"
     return before.outcome, now.outcome
 
 
-def _what_changed(before: _State, now: _State, *, is_reference: bool) -> list[str]:
-    changed = _differences(before.setup, now.setup)
-    if "diverged" in (before.outcome, now.outcome) and not is_reference:
-        moved = _differences(before.reference_setup, now.reference_setup)
-        changed += [f"in the reference, {text}" for text in moved if text not in changed]
-    return changed
+def _kind(before: _Cell, now: _Cell) -> ChangeKind:
+    if now.status == "unavailable":
+        return "newly-unavailable"
+    for cause, kind in now.problems.items():
+        is_old_difference = now.status == before.status == "pass" and cause in before.problems
+        if not is_old_difference:
+            return kind
+    return "partly-fixed" if now.problems else "fixed"
 
 
-def _came_back(now: _State, seen: list[_State]) -> bool:
+def _changes_in_reference(before: _State, now: _State, own: list[str]) -> list[str]:
+    if not (before.cell.differs_from_reference or now.cell.differs_from_reference):
+        return []
+    moved = _differences(before.reference_setup, now.reference_setup)
+    return [f"in the reference, {text}" for text in moved if text not in own]
+
+
+def _came_back(now: _State, earlier: list[_State]) -> bool:
     """One change may have an unrecorded cause, but changing back as well means flaky."""
-    if not (now.setup and seen[-1].setup):
+    if not (now.setup and earlier[-1].setup):
         return False
-    return seen[-1].outcome == "flaky" or any(
-        replace(old, reference_setup=now.reference_setup) == now for old in seen
-    )
+    return earlier[-1].cell.status == "flaky" or any(now.repeats(old) for old in earlier)
 
 
-def _differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    names = [name for name in old | new if old and new and old.get(name) != new.get(name)]
-    return [
-        name if name in _HASHED else f"{name} {old.get(name, 'none')} → {new.get(name, 'none')}"
-        for name in names
-    ]
+def _differences(old: Setup, new: Setup) -> list[str]:
+    if not (old and new):
+        return []
+    differences = []
+    for name in old | new:
+        if old.get(name) == new.get(name):
+            continue
+        if name in (_FILES, _SETTINGS):
+            differences.append(name)
+        else:
+            differences.append(f"{name} {old.get(name, 'none')} → {new.get(name, 'none')}")
+    return differences

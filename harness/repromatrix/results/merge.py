@@ -1,181 +1,177 @@
-"""One plan and one result for each cell, from all that hosts and resumed runs have stored."""
+"""Which stored results count: a matrix file's own runs, and one result for each of their cells."""
 
+import itertools
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
+from repromatrix.disk.files import is_test_file
 from repromatrix.errors import UsageError
 from repromatrix.matrix.load import Matrix, load_matrix
-from repromatrix.model import CASE_RULES, Case, Cell, Plan, Result
-from repromatrix.store.runs import Shard, Store, StoredRun
+from repromatrix.model import CASE_INPUTS, CASE_RULES, Case, Cell, Plan, Result, Shard
+from repromatrix.store.runs import Store, StoredRun
+from repromatrix.store.upgrade import with_new_defaults
 
-# The settings that can change what a case computes. A limit can only stop it.
-_DECISIVE = {
-    "command",
-    "records",
-    "outputs",
-    "seed",
-    "gpus",
-    "gpu_memory",
-    "threads",
-    "network",
-    "pass_env",
-    "mounts",
-}
 # Hosts that share a run differ in such files, and few cases read them.
 _BYPRODUCT = re.compile(r".*(\.(log|out|err|md|lock|swp|html|xml)|~|\.egg-info/.*)|\.coverage")
-_TEST_FILE = re.compile(r"(.*/)?(test_[^/]*|[^/]*_test|conftest)\.py")
-_DAMAGED, _INTERRUPTED = "its result is damaged or missing", "the run ended before this cell"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Merged:
-    """Holds what one or more runs come to: a plan, and a result for each selected cell."""
+    """What one or more runs come to: a plan, and a result for each selected cell."""
 
     plan: Plan
-    shards: list[Shard]
+    shards: list[Shard]  # oldest first
     results: dict[str, Result]
     unfinished: set[str]  # cells that a host took on, and that have no result that is current
     simulated: set[str]  # cells whose result, even an error, is from a command that simulated them
 
 
 def merge(runs: Sequence[StoredRun], own: Collection[str] = ()) -> Merged:
-    """`own` names the shards of the calling command, which outrank those of other hosts."""
-    shards = sorted((s for run in runs for s in run.shards), key=lambda shard: shard.started)
-    ranked = sorted(shards, key=lambda shard: shard.started in own)
+    """Join all that hosts and resumed runs have stored.
+
+    `own` names the shards of the calling command, which outrank those of other hosts.
+    """
+    shards: list[Shard] = []
+    for run in runs:
+        shards += run.shards
+    shards.sort(key=lambda shard: shard.started)
+    by_start = {shard.started: shard for shard in shards}
+    ranked = _ranked(shards, own)
     plan = _merged_plan(ranked)
     cases = {cell.id: cell.case for cell in plan.cells}
-    by_start = {shard.started: shard for shard in shards}
 
     @cache
-    def change_since(started: str, case: str) -> str | None:
-        return what_changed(by_start[started], ranked[-1], case)
-
-    def current(*, simulating: bool) -> tuple[dict[str, Result], dict[str, str]]:
-        """Return each cell's newest result that still holds, and why the others have none."""
-        found: dict[str, Result] = {}
-        missing: dict[str, str] = {}
-        for run in runs:
-            why = _DAMAGED if run.damaged else _INTERRUPTED
-            for cell, (result, shard) in _latest(run, own, simulating).items():
-                if cell not in cases:
-                    continue
-                if result is None:
-                    missing[cell] = why
-                elif change := shard and change_since(shard.started, cases[cell]):
-                    missing[cell] = f"{change} changed after this cell ran"
-                elif cell not in found or result.finished > found[cell].finished:
-                    found[cell] = result
-        return found, {cell: why for cell, why in missing.items() if cell not in found}
+    def edit_since(started: str | None, case: str) -> str | None:
+        return what_changed(by_start[started], ranked[-1], case) if started in by_start else None
 
     # Simulations are merged apart, so that they fill only the places that real cards left empty.
-    results, unfinished = current(simulating=False)
-    simulations, unsimulated = current(simulating=True)
+    results, unfinished = _current(runs, own, cases, edit_since, simulated=False)
+    simulations, unsimulated = _current(runs, own, cases, edit_since, simulated=True)
     simulated = set()
-    for cell, result in simulations.items():
-        if cell not in results or _gives_way(results[cell], result, by_start):
-            results[cell] = result
+    for cell, simulation in simulations.items():
+        if cell not in results or _gives_way(results[cell], simulation, by_start):
+            results[cell] = simulation
             simulated.add(cell)
-    last_refusal = {cell: shard for shard in ranked for cell in shard.not_run if cell in cases}
-    refused = {cell: shard.not_run[cell] for cell, shard in last_refusal.items()}
-    for cell, shard in last_refusal.items():
+
+    last_without_gpu: dict[str, Shard] = {}
+    for shard in ranked:
+        last_without_gpu |= dict.fromkeys(shard.not_run.keys() & cases.keys(), shard)
+    reasons = {}
+    for cell, shard in last_without_gpu.items():
+        reasons[cell] = shard.not_run[cell]
         # `--resume` repeats a cell's last command, so it could not finish an earlier one's.
         if cell in unsimulated and cell in shard.simulated and cell not in results:
             unfinished.setdefault(cell, unsimulated[cell])
-    for cell, why in (refused | unfinished).items():
+    for cell, why in (reasons | unfinished).items():
         results.setdefault(cell, Result(cell=cell, status="not-run", evidence=why))
     return Merged(plan, shards, results, set(unfinished), simulated)
 
 
-def _gives_way(result: Result, simulated: Result, shards: Mapping[str, Shard]) -> bool:
+def _ranked(shards: Iterable[Shard], own: Collection[str]) -> list[Shard]:
+    return sorted(shards, key=lambda shard: shard.started in own)
+
+
+def _gives_way(result: Result, simulation: Result, shards: dict[str, Shard]) -> bool:
     """Only the error of a host that could not look for the card gives way to a later simulation."""
     shard = shards.get(result.shard or "")
     if shard is None or result.cell not in shard.not_run:
         return False
-    return shard.started < (simulated.shard or "")
+    return shard.started < (simulation.shard or "")
 
 
 def _merged_plan(shards: Sequence[Shard]) -> Plan:
     if len(shards) == 1:
         return shards[0].plan
     cells: dict[str, Cell] = {}
+    cases, variants, targets, releases = {}, {}, {}, {}
     for shard in shards:
-        dropped = set(shard.dropped)
-        cells = {key: cell for key, cell in cells.items() if key not in dropped}
+        for dropped in shard.dropped:
+            cells.pop(dropped, None)
         cells |= {cell.id: cell for cell in shard.plan.cells}
-    return Plan(
-        cells=tuple(cells.values()),
-        **{
-            field: {key: value for s in shards for key, value in getattr(s.plan, field).items()}
-            for field in ("cases", "variants", "targets", "releases")
-        },
-    )
+        cases.update(shard.plan.cases)
+        variants.update(shard.plan.variants)
+        targets.update(shard.plan.targets)
+        releases.update(shard.plan.releases)
+    merged = tuple(cells.values())
+    return Plan(cases=cases, variants=variants, targets=targets, cells=merged, releases=releases)
 
 
-def _latest(
-    run: StoredRun, own: Collection[str], simulating: bool
-) -> dict[str, tuple[Result | None, Shard | None]]:
+def _current(
+    runs: Sequence[StoredRun],
+    own: Collection[str],
+    cases: dict[str, str],
+    edit_since: Callable[[str | None, str], str | None],
+    simulated: bool,
+) -> tuple[dict[str, Result], dict[str, str]]:
+    """Return each cell's newest result that still holds, and why the others have none."""
+    found: dict[str, Result] = {}
+    missing = {}
+    for run in runs:
+        why = (
+            "its result is damaged or missing" if run.damaged else "the run ended before this cell"
+        )
+        for cell, result in _last_results(run, own, simulated).items():
+            if cell not in cases:
+                continue
+            if result is None:
+                missing[cell] = why
+            elif edited := edit_since(result.shard, cases[cell]):
+                missing[cell] = f"{edited} changed after this cell ran"
+            elif cell not in found or result.finished > found[cell].finished:
+                found[cell] = result
+    return found, {cell: why for cell, why in missing.items() if cell not in found}
+
+
+def _last_results(
+    run: StoredRun, own: Collection[str], simulated: bool
+) -> dict[str, Result | None]:
     """Find each cell's result from the last command that took it on, and no earlier one's.
 
     It looks either at the commands that simulated the cell, or at the others.
     """
-    shards = {shard.started: shard for shard in run.shards}
-    taken: dict[str, Shard] = {}
-    simulated: set[tuple[str | None, str]] = set()  # each command's start, with a cell
-    for shard in sorted(run.shards, key=lambda shard: shard.started in own):
-        measured = (cell for cell in shard.selected if cell not in shard.not_run)
-        taken |= dict.fromkeys(shard.simulated if simulating else measured, shard)
-        simulated.update((shard.started, cell) for cell in shard.simulated)
-    found: dict[str, tuple[Result | None, Shard | None]] = dict.fromkeys(taken, (None, None))
+    last_command: dict[str, str] = {}
+    simulations: set[tuple[str | None, str]] = set()  # a command's start, and a cell
+    for shard in _ranked(run.shards, own):
+        cells = shard.simulated if simulated else set(shard.selected).difference(shard.not_run)
+        last_command |= dict.fromkeys(cells, shard.started)
+        simulations.update(itertools.product([shard.started], shard.simulated))
+    found: dict[str, Result | None] = dict.fromkeys(last_command)
     for result in sorted(run.results, key=lambda result: result.finished):
-        is_simulated = result.simulation is not None or (result.shard, result.cell) in simulated
-        if is_simulated != simulating:
-            continue
-        if (taker := taken.get(result.cell)) is None:
-            found[result.cell] = result, shards.get(result.shard or "")
-        elif result.shard == taker.started or (
-            # In the first release, only a result's time says which command stored it.
-            not (result.shard or taker.options)
-            and (result.reused_from or result.finished >= taker.started)
-        ):
-            found[result.cell] = result, taker
+        is_simulated = result.simulation is not None or (result.shard, result.cell) in simulations
+        is_from_last = last_command.get(result.cell) in (None, result.shard)
+        if is_from_last and is_simulated == simulated:
+            found[result.cell] = result
     return found
 
 
 def runs_differently(before: Case, after: Case) -> bool:
-    for key in _DECISIVE:
-        # A stored case says nothing of a setting that its release lacked.
-        if key == "seed" and key not in before.model_fields_set:
-            continue
-        if key == "outputs" and not (before.outputs or after.outputs):
-            continue
-        if getattr(before, key) != getattr(after, key):
-            return True
-    return False
+    before = with_new_defaults(before, after)
+    return before.model_dump(include=CASE_INPUTS) != after.model_dump(include=CASE_INPUTS)
 
 
 def what_changed(old: Shard, new: Shard, case: str) -> str | None:
     """Name a file or a setting that differs between two commands, and could move this case."""
     if old is new or case not in old.plan.cases:
         return None
-    before, after = old.plan.cases[case], new.plan.cases.get(case, old.plan.cases[case])
-    if runs_differently(before, after):
+    before = old.plan.cases[case]
+    if runs_differently(before, new.plan.cases.get(case, before)):
         return "its case in the matrix file"
     if old.files == new.files or not (old.files and new.files):
         return None
     mentioned = {*old.named_files.get(case, ()), *new.named_files.get(case, ())}
-    for name in sorted(dict(old.files.items() ^ new.files.items())):
+    for name, _ in sorted(old.files.items() ^ new.files.items()):
         if name in before.command:
             matters = name in new.files
         elif name in mentioned:
             matters = True
         elif name in old.files and name in new.files:
             matters = not (_BYPRODUCT.fullmatch(name) or name in new.unshared_scripts)
-        else:
-            matters = before.is_pytest and bool(_TEST_FILE.fullmatch(name)) and name[0] not in "./"
+        else:  # a file that came or went matters only if pytest would find it
+            matters = before.is_pytest and is_test_file(Path(name).name) and name[0] not in "./"
         if matters:
             return name
     return None
@@ -199,36 +195,26 @@ def current_matrix(plan: Plan, matrix_path: Path) -> Matrix:
 
 
 def with_current_rules(plan: Plan, matrix_path: Path) -> Plan:
-    """The stored plan, judged by the tolerances, references and expectations in the file now."""
+    """Give a stored plan the tolerances, references and expectations that the file has now."""
     current = current_matrix(plan, matrix_path).plan
-    cells = {cell.id: cell for cell in current.cells}
-    still_there = {cell.case for cell in plan.cells if cell.id in cells}
-    cases = {
-        name: plan.cases[name].model_copy(
-            update={rule: getattr(current.cases[name], rule) for rule in CASE_RULES}
-        )
-        for name in still_there
-    }
-    stored = {cell.id for cell in plan.cells}
-
-    def updated(cell: Cell) -> Cell:
+    cells, cases = {cell.id: cell for cell in plan.cells}, dict(plan.cases)
+    still_there = [cell for cell in current.cells if cell.id in cells]
+    for name in {cell.case for cell in still_there}:
+        rules = {rule: getattr(current.cases[name], rule) for rule in CASE_RULES}
+        cases[name] = cases[name].model_copy(update=rules)
+    for cell in still_there:
         # A new first value on an axis is the default reference of new runs, not of this one.
-        now = cells.get(cell.id, cell)
-        is_default = cell.id in cells and not current.cases[cell.case].names_reference
-        return cell if is_default and now.reference not in stored else now
-
-    changes = {"cases": plan.cases | cases, "cells": tuple(map(updated, plan.cells))}
-    return plan.model_copy(update=changes)
-
-
-# Which of the runs in a results folder are those of one matrix file.
-#
-# Several files may share a folder. A file may also have been renamed or moved since it ran, or have
-# run on other hosts under another path.
+        if cases[cell.case].names_reference or cell.reference in cells:
+            cells[cell.id] = cell
+    return plan.model_copy(update={"cases": cases, "cells": tuple(cells.values())})
 
 
 class MatrixStore(Store):
-    """Is a results folder in which only one matrix file's runs count as recent."""
+    """A results folder in which only one matrix file's runs count as recent.
+
+    Several files may share a folder. A file may also have been renamed or moved since it ran, or
+    have run on other hosts under another path.
+    """
 
     def __init__(self, root: Path, matrix_path: Path) -> None:
         super().__init__(root)
@@ -240,13 +226,12 @@ class MatrixStore(Store):
         super().add_shard(run, shard.model_copy(update={"matrix": matrix}))
 
     def recent_runs(self) -> Iterator[str]:
-        return filter(self.owns, super().recent_runs())
+        return (run for run in super().recent_runs() if self.owns(run))
 
     def latest(self) -> str:
         if run := next(self.recent_runs(), None):
             return run
-        other = Store(self.root).latest()
-        theirs = os.path.relpath(self.matrix_paths(other)[-1])
+        theirs = os.path.relpath(self.matrix_paths(super().latest())[-1])
         raise UsageError(
             f"{self.root}: no run of {self._named} is stored here, and the latest is of {theirs}. "
             f"Start one with `repromatrix run -f {self._named}`, or name the other file with -f."
@@ -256,21 +241,26 @@ class MatrixStore(Store):
         paths = self.matrix_paths(run)
         if not paths or self._path in paths:  # a damaged plan may be ours, and must be shown
             return True
-        return any(map(self._is_ours_by_content, self.shards(run)))
+        return any(self._is_ours_by_content(shard) for shard in self.shards(run))
 
     def _is_ours_by_content(self, shard: Shard) -> bool:
-        theirs, plan = self.matrix_path_of(shard), shard.plan
+        theirs, stored = self.matrix_path_of(shard), shard.plan
+        # A copy with other tolerances or expectations judges the run, until it has its own.
+        if theirs.exists() and (theirs.parent != self._path.parent or self._first_start):
+            return False
+        has_our_name = theirs.name == self._path.name
+        try:
+            current = current_matrix(stored, self._named).plan
+        except UsageError:
+            return has_our_name and not theirs.exists()
         if theirs.exists():
-            # A copy with other tolerances or expectations judges the run, until it has its own.
-            is_beside = theirs.parent == self._path.parent
-            return is_beside and not self._first_start and self._has_the_cells_of(plan)
-        current = self._plan_now(plan)
-        if theirs.name == self._path.name:  # it was moved, or it ran on another host
-            return current is None or bool(_shared_cases(plan, current))
+            return _has_same_cells(stored, current)
+        if has_our_name:  # it was moved, or it ran on another host
+            return bool(_shared_cases(stored, current))
         # It may have been renamed, unless this file had already run under its own name.
         if self._first_start and self._first_start < shard.started:
-            return self._has_the_cells_of(plan)
-        return current is not None and bool(_shared_cells(plan, current))
+            return _has_same_cells(stored, current)
+        return bool(_shared_cells(stored, current))
 
     @cached_property
     def _first_start(self) -> str | None:
@@ -279,23 +269,6 @@ class MatrixStore(Store):
             if self._path in self.matrix_paths(run):
                 return min((shard.started for shard in self.shards(run)), default=None)
         return None
-
-    def _has_the_cells_of(self, plan: Plan) -> bool:
-        current = self._plan_now(plan)
-        if current is None:
-            return False
-        shared = _shared_cells(plan, current)
-        if not len(shared) == len(plan.cells) == len(current.cells):
-            return False
-        return not any(
-            runs_differently(plan.cases[c.case], current.cases[c.case]) for c in plan.cells
-        )
-
-    def _plan_now(self, stored: Plan) -> Plan | None:
-        try:
-            return current_matrix(stored, self._named).plan
-        except UsageError:
-            return None
 
 
 def _shared_cases(old: Plan, new: Plan) -> set[str]:
@@ -306,3 +279,10 @@ def _shared_cases(old: Plan, new: Plan) -> set[str]:
 def _shared_cells(old: Plan, new: Plan) -> set[str]:
     cases = _shared_cases(old, new)
     return {cell.id for cell in old.cells if cell.case in cases} & {cell.id for cell in new.cells}
+
+
+def _has_same_cells(old: Plan, new: Plan) -> bool:
+    if not len(_shared_cells(old, new)) == len(old.cells) == len(new.cells):
+        return False
+    names = {cell.case for cell in old.cells}
+    return not any(runs_differently(old.cases[name], new.cases[name]) for name in names)

@@ -10,23 +10,23 @@ from repromatrix.compare.judge import TraceJudge
 from repromatrix.compare.records import Tolerance, compare, series_errors
 from repromatrix.errors import HarnessError
 from repromatrix.matrix.where import find_id
-from repromatrix.model import MEASURED, Cell, Divergence, Plan, Result
+from repromatrix.model import MEASURED, Cell, Divergence, Plan, Result, Shard
 from repromatrix.results.merge import merge, what_changed, with_current_rules
 from repromatrix.store.records import Records, read_stored
-from repromatrix.store.runs import Shard, Store
+from repromatrix.store.runs import Store
 
 Differences = dict[str, tuple[str | None, str | None]]
 
 
 @dataclass(frozen=True)
 class StoredCell:
-    """Holds a cell's newest measurement, with its records."""
+    """A cell's newest measurement, with its records."""
 
     run: str
     plan: Plan
     cell: Cell
     result: Result
-    repeats: tuple[Records, ...]
+    repeats: Sequence[Records]
     shard: Shard  # the run's newest command, for whose files the result holds
 
     @property
@@ -36,7 +36,7 @@ class StoredCell:
 
 @dataclass(frozen=True)
 class StepRow:
-    """Holds one step's error between the two cells."""
+    """One step's error between the two cells."""
 
     name: str
     step: int
@@ -50,7 +50,7 @@ class StepRow:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Holds all that differs between two cells, of which the first is the reference."""
+    """All that differs between two cells, of which the first is the reference."""
 
     cells: tuple[StoredCell, StoredCell]
     differences: dict[str, Differences]  # by section
@@ -69,42 +69,38 @@ class Comparison:
         return next((row for row in self.rows if row.is_past), None)
 
     def document(self) -> dict[str, Any]:
-        cells = [
-            {"id": c.cell.id, "run": c.run}
-            | c.result.model_dump(include={"status", "cause", "evidence", "log"})
-            for c in self.cells
-        ]
-        records = [
-            {
+        cells = []
+        for stored in self.cells:
+            outcome = stored.result.model_dump(include={"status", "cause", "evidence", "log"})
+            cells.append({"id": stored.cell.id, "run": stored.run, **outcome})
+        records = []
+        for row in self.rows:
+            record = {
                 "name": row.name,
                 "step": row.step,
                 "rel_l2": _finite(row.rel_l2),
                 "max_abs": _finite(row.max_abs),
                 "tolerance": row.tolerance,
                 "past_tolerance": row.is_past,
-                "noise": list(map(_finite, row.noise)),
+                "noise": [_finite(noise) for noise in row.noise],
             }
-            for row in self.rows
-        ]
-        divergence = self.divergence and self.divergence.model_dump()
+            records.append(record)
+        divergence = self.divergence.model_dump() if self.divergence else None
         found = {"records": records, "divergence": divergence, "edited": self.edited}
         return {"cells": cells, **self.differences, **found}
 
 
 def differing(old: dict[str, str], new: dict[str, str]) -> Differences:
-    names = sorted(name for name in old | new if old.get(name) != new.get(name))
+    names = sorted(dict(old.items() ^ new.items()))
     return {name: (old.get(name), new.get(name)) for name in names}
 
 
 def compare_cells(store: Store, names: tuple[str, str], matrix_path: Path | None) -> Comparison:
-    first, second = (_newest(store, name) for name in names)
-    rules = with_current_rules(second.plan, matrix_path) if matrix_path else second.plan
-    tolerance, ignore = (
-        rules.cases[second.cell.case].tolerance,
-        rules.cases[second.cell.case].ignore,
-    )
-    ours, theirs = _sections(first), _sections(second)
-    noises = _noise(first, tolerance), _noise(second, tolerance)
+    first, second = _newest(store, names[0]), _newest(store, names[1])
+    plan = with_current_rules(second.plan, matrix_path) if matrix_path else second.plan
+    case = plan.cases[second.cell.case]
+    tolerance, ignore = case.tolerance, case.ignore
+    noises = noise_between(first.repeats, tolerance), noise_between(second.repeats, tolerance)
     columns = ["offset", "step", "rel_l2", "max_abs", "tolerance", "past"]
     by_offset = {}
     for error in series_errors(second.records, first.records, tolerance, ignore):
@@ -119,10 +115,10 @@ def compare_cells(store: Store, names: tuple[str, str], matrix_path: Path | None
     if first.repeats or second.repeats or (first.result.traces and second.result.traces):
         records = compare(second.records, first.records, tolerance, ignore)
         found = TraceJudge(store.root).judge(records, second.result, first.result, tolerance)
-        why = (
-            (found.detail or "").replace(records.detail or "", "").replace("; ; ", "; ").strip("; ")
-        )
+        added = (found.detail or "").replace(records.detail or "", "")
+        why = added.replace("; ; ", "; ").strip("; ")
         divergence = found.model_copy(update={"reference": first.cell.id})
+    ours, theirs = _sections(first), _sections(second)
     differences = {section: differing(ours[section], theirs[section]) for section in ours}
     return Comparison((first, second), differences, rows, divergence, why)
 
@@ -148,9 +144,7 @@ def _newest(store: Store, prefix: str) -> StoredCell:
             name = find_id(prefix, set(cells))
         if name and (result := merged.results.get(name)):
             if result.status in MEASURED:
-                repeats = tuple(
-                    _stored_records(store, result, n) for n in range(len(result.records))
-                )
+                repeats = _stored_records(store, result)
                 return StoredCell(run, plan, cells[name], result, repeats, merged.shards[-1])
             why = f"it is {result.status}: {(result.evidence or '').rstrip('.')}"
             if result.simulation:
@@ -161,48 +155,47 @@ def _newest(store: Store, prefix: str) -> StoredCell:
     )
 
 
-def _stored_records(store: Store, result: Result, repeat: int) -> Records:
-    records = read_stored(store.root, result, repeat)
-    # A cell that died while recording leaves a torn file, which is no damage.
-    if not records.series or (result.status == "pass" and not records.whole):
-        path = store.root / result.records[repeat]
-        raise HarnessError(f"{path} is damaged or missing. Run its cell again.")
-    return records
+def _stored_records(store: Store, result: Result) -> list[Records]:
+    repeats = []
+    for repeat, name in enumerate(result.records):
+        records = read_stored(store.root, result, repeat)
+        # A cell that died while recording leaves a torn file, which is no damage.
+        if not records.series or (result.status == "pass" and not records.whole):
+            raise HarnessError(f"{store.root / name} is damaged or missing. Run its cell again.")
+        repeats.append(records)
+    return repeats
 
 
 def _sections(stored: StoredCell) -> dict[str, dict[str, str]]:
     cell, seen, plan = stored.cell, stored.result.observed, stored.plan
     variant, case = plan.variants[cell.variant], plan.cases[cell.case]
-    sections: dict[str, dict[str, object]] = {
-        "packages": {"python": seen.python, "cuda": seen.cuda, **seen.packages},
-        "variables": {**variant.env},
-        "params": {name: param.text for name, param in cell.params.items()},
-        "hardware": {
-            "target": cell.target,
-            "gpu": seen.gpu and seen.gpu + " (emulated)" * stored.result.emulated,
-            "driver": seen.driver,
-            "cpu": seen.cpu,
-        },
-        "settings": {
-            "case": cell.case,
-            "backend": seen.backend,
-            "image": variant.image,
-            "interpreter": variant.interpreter,
-            "as_of": variant.as_of,
-            "threads": case.threads,
-            **seen.settings,
-        },
-    }
+    gpu = f"{seen.gpu} (emulated)" if seen.gpu and stored.result.emulated else seen.gpu
     return {
-        section: {name: str(value) for name, value in facts.items() if value is not None}
-        for section, facts in sections.items()
+        "packages": _known(python=seen.python, cuda=seen.cuda) | seen.packages,
+        "variables": variant.env,
+        "params": {name: param.text for name, param in cell.params.items()},
+        "hardware": _known(target=cell.target, gpu=gpu, driver=seen.driver, cpu=seen.cpu),
+        "settings": _known(
+            case=cell.case,
+            backend=seen.backend,
+            image=variant.image,
+            interpreter=variant.interpreter,
+            as_of=variant.as_of,
+            threads=case.threads,
+        )
+        | _known(**seen.settings),
     }
 
 
-def _noise(stored: StoredCell, tolerance: Tolerance) -> dict[tuple[str, int], float]:
+def _known(**facts: object) -> dict[str, str]:
+    return {name: str(value) for name, value in facts.items() if value is not None}
+
+
+def noise_between(repeats: Sequence[Records], tolerance: Tolerance) -> dict[tuple[str, int], float]:
+    """Return the largest error between the first repeat and another, by label and step."""
     worst: dict[tuple[str, int], float] = {}
-    for repeat in stored.repeats[1:]:
-        for error in series_errors(repeat.named(), stored.records.named(), tolerance):
+    for repeat in repeats[1:]:
+        for error in series_errors(repeat.named(), repeats[0].named(), tolerance):
             for step, rel_l2 in error.steps[["step", "rel_l2"]].tolist():
                 worst[error.label, step] = max(worst.get((error.label, step), 0.0), rel_l2)
     return worst

@@ -1,12 +1,13 @@
 """The judged table of a run, which every report is drawn from."""
 
+import itertools
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 
-from repromatrix.causes.rules import general_advice
 from repromatrix.compare.comparer import Comparer
 from repromatrix.errors import HarnessError, UsageError, suggest
 from repromatrix.matrix.selectors import Facts, resolved_facts
@@ -20,63 +21,22 @@ from repromatrix.model import (
     Plan,
     Prediction,
     Result,
+    Shard,
     Simulation,
-    VariantWheels,
 )
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.predict.cells import Predictor
 from repromatrix.results.checks import Check, checks_of, failed
 from repromatrix.results.checks import cause_or_exception as cause_or_exception
 from repromatrix.results.expectations import Judgement, judge_cell, matching_entries
-from repromatrix.results.merge import merge, with_current_rules
-from repromatrix.store.runs import Shard, Store, merge_builds
+from repromatrix.results.merge import Merged, merge, with_current_rules
+from repromatrix.store.runs import Builds, Store, update_builds
 from repromatrix.util.text import count
-
-# What is known of a cell without running it: its values, its `expect` entry, and its CPU twin.
-
-
-class FactReader:
-    """Gives each cell's values as `when` sees them, for the keys that the matrix has."""
-
-    def __init__(self, plan: Plan, builds: Mapping[str, VariantWheels]) -> None:
-        self._plan, self._builds = plan, builds
-        terms = (term for case in plan.cases.values() for r in case.expect for term in r.when)
-        self._names = {term.name for term in terms}
-        self._names.update(name for variant in plan.variants.values() for _, name in variant.keys)
-
-    def facts(self, cell: Cell, result: Result) -> Facts:
-        if result.status in MEASURED:
-            observed = result.observed
-        elif result.simulation and result.simulation.result:
-            observed = result.simulation.result.observed
-        else:
-            observed = self._as_locked(cell)
-        named = {
-            name: version
-            for name, version in observed.packages.items()
-            if name in self._names or plain_name(name) in self._names
-        }
-        return resolved_facts(self._plan, cell, observed.model_copy(update={"packages": named}))
-
-    def _as_locked(self, cell: Cell) -> Observed:
-        """Return what a cell that did not run would have had, if its wheels were read."""
-        build = self._builds.get(cell.variant)
-        if build is None:
-            return Observed()
-        of_wheels = next((wheel.cuda for wheel in build.wheels if wheel.cuda), None)
-        cuda = self._plan.variants[cell.variant].cuda or of_wheels
-        return Observed(packages=build.packages, cuda=cuda)
-
-
-def twin_key(plan: Plan, cell: Cell) -> tuple[object, ...]:
-    """Cells share this if they differ only in their target, and in the build for its CUDA."""
-    values = (pair for pair in plan.keys(cell).items() if pair[0] != ("builtin", "cuda"))
-    return cell.case, plan.variants[cell.variant].stack, frozenset(values)
 
 
 @dataclass(frozen=True)
 class Row:
-    """Holds one cell with all that is known about it."""
+    """One cell, with all that is known about it."""
 
     cell: Cell
     stack: str
@@ -97,17 +57,22 @@ class Row:
     def checks(self) -> list[Check]:
         return checks_of(self.result, self.divergence, self.differs_from)
 
-    @property
+    @cached_property
     def failed_checks(self) -> list[Check]:
         return failed(self.checks)
+
+    @property
+    def failure(self) -> str | None:
+        """What went wrong, in one word: a cause, an exception's class, `flaky` or `diverged`."""
+        return self.failed_checks[0].problem if self.failed_checks else None
 
     @property
     def is_unexpected(self) -> bool:
         return self.judgement.expected is False
 
     @property
-    def check(self) -> Judgement:
-        return self.judgement
+    def is_measured(self) -> bool:
+        return self.result.status in MEASURED
 
     @property
     def simulation(self) -> Simulation | None:
@@ -119,32 +84,23 @@ class Row:
         return self.simulation.result if self.simulation else None
 
     @property
-    def is_measured(self) -> bool:
-        return self.result.status in MEASURED
-
-    @property
-    def failure(self) -> str | None:
-        """What went wrong, in one word: a cause, an exception's class, `flaky` or `diverged`."""
-        checks = self.failed_checks
-        return checks[0].problem if checks else None
+    def check(self) -> Judgement:
+        return self.judgement
 
     @property
     def advice(self) -> str | None:
-        # The first release stored no advice.
-        return self.result.advice or (self.result.cause and general_advice()[self.result.cause])
+        return self.result.advice
 
 
 @dataclass(frozen=True)
 class Table:
-    """Holds a run's rows, and decides its exit status."""
-
     run: str
     root: Path
     plan: Plan
     shards: Sequence[Shard]
     rows: Sequence[Row]
     gaps: Sequence[str]  # why the run is incomplete, if it is
-    builds: Mapping[str, VariantWheels]
+    builds: Builds
     earlier_runs: int = 0  # how many the rows' changes go back
 
     def latest_change(self, row: Row) -> Change | None:
@@ -154,7 +110,7 @@ class Table:
     def exit_status(self) -> int:
         if self.gaps:
             return 3
-        return int(any(row.is_unexpected for row in self.rows))
+        return 1 if any(row.is_unexpected for row in self.rows) else 0
 
 
 def load_table(
@@ -169,76 +125,126 @@ def load_table(
     stored = [store.read(run) for run in runs]
     if not any(run.shards for run in stored):
         raise HarnessError(f"{store.root}: the plan of run {runs[-1]} is damaged. Use --resume.")
+    builds: Builds = {}
+    damaged = []
+    for run in stored:
+        update_builds(builds, run.builds)
+        damaged += run.damaged
     merged = merge(stored, own)
-    plan, results, shards = merged.plan, merged.results, merged.shards
-    builds = reduce(merge_builds, (run.builds for run in stored))
     if matrix_path:
-        plan = with_current_rules(plan, matrix_path)
+        merged.plan = with_current_rules(merged.plan, matrix_path)
+    plan, results = merged.plan, merged.results
+
     check_targets(plan, require)
-    reported = {cell.target for cell in plan.cells if cell.id in results}
+    silent_targets = set(require) - {cell.target for cell in plan.cells if cell.id in results}
     for cell in plan.cells:
-        if cell.target in require and cell.target not in reported:
+        if cell.target in silent_targets:
             why = "no host stored results for this target"
             results[cell.id] = Result(cell=cell.id, status="not-run", evidence=why)
 
     comparer = Comparer(store.root, plan, results)
-    seen_gpus = (gpu for shard in shards for gpu in shard.gpus)
-    predictor = Predictor(plan, builds, results, seen_gpus)
-    command = shlex.join(shards[-1].command)
-    reader = FactReader(plan, builds)
-    rows = []
-    for cell in plan.cells:
-        if cell.id in results:
-            result, divergence, differs_from = comparer.compare(cell)
-            checks = checks_of(result, divergence, differs_from)
-            differs = any(check.is_comparison for check in failed(checks)) and not differs_from
-            other = cell.reference if differs and cell.reference != cell.id else differs_from
-            ids = f"{cell.id},{other}" if other else cell.id
-            facts = reader.facts(cell, result)
-            entries = matching_entries(plan.cases[cell.case], facts)
-            again = simulating_command(shards[-1]) if cell.id in merged.simulated else command
-            rows.append(
-                Row(
-                    cell=cell,
-                    stack=plan.variants[cell.variant].stack,
-                    axes=plan.axes(cell),
-                    result=result,
-                    divergence=divergence,
-                    prediction=predictor.predict(cell, result),
-                    judgement=judge_cell(cell.case, entries, result, checks),
-                    reproduce=f"{again} --where id={ids}",
-                    facts=facts,
-                    expectation=entries.for_cell or next(iter(entries.for_tests), None),
-                    differs_from=differs_from,
-                    simulation_disagrees=predictor.disagrees_with_simulation(cell, result),
-                )
-            )
-    rows = _with_cpu_twins(plan, rows)
-    damaged = [*(path for run in stored for path in run.damaged), *comparer.damaged]
-    gaps = [f"{path} is damaged or missing" for path in damaged]
+    rows = _with_cpu_twins(plan, _rows(merged, builds, comparer))
+    gaps = [f"{path} is damaged or missing" for path in (*damaged, *comparer.damaged)]
     gaps += _gaps(rows, require, merged.simulated)
     if not own:
-        gaps += _final_gaps(plan, rows, merged.unfinished)
-    return Table("+".join(runs), store.root, plan, shards, rows, gaps, builds)
+        gaps += _final_gaps(rows, merged)
+    return Table("+".join(runs), store.root, plan, merged.shards, rows, gaps, builds)
+
+
+def _rows(merged: Merged, builds: Builds, comparer: Comparer) -> list[Row]:
+    plan, last = merged.plan, merged.shards[-1]
+    gpus = itertools.chain.from_iterable(shard.gpus for shard in merged.shards)
+    predictor = Predictor(plan, builds, merged.results, gpus)
+    names = _selector_names(plan)
+    plain_command = shlex.join(last.command)
+    rows = []
+    for cell in plan.cells:
+        if cell.id not in merged.results:
+            continue
+        result, divergence, differs_from = comparer.compare(cell)
+        checks = checks_of(result, divergence, differs_from)
+        facts = resolved_facts(plan, cell, _only(names, _observed(plan, cell, result, builds)))
+        entries = matching_entries(plan.cases[cell.case], facts)
+
+        # A difference shows again only if the other cell runs too.
+        ids, other = cell.id, differs_from or cell.reference
+        if other not in (None, cell.id) and any(check.is_comparison for check in failed(checks)):
+            ids += f",{other}"
+        command = simulating_command(last) if cell.id in merged.simulated else plain_command
+        row = Row(
+            cell=cell,
+            stack=plan.variants[cell.variant].stack,
+            axes=plan.axes(cell),
+            result=result,
+            divergence=divergence,
+            prediction=predictor.predict(cell, result),
+            judgement=judge_cell(cell.case, entries, result, checks),
+            reproduce=f"{command} --where id={ids}",
+            facts=facts,
+            expectation=entries.for_cell or next(iter(entries.for_tests), None),
+            differs_from=differs_from,
+            simulation_disagrees=predictor.disagrees_with_simulation(cell, result),
+        )
+        rows.append(row)
+    return rows
 
 
 def simulating_command(shard: Shard) -> str:
-    switch = [] if "--simulate" in shard.command else ["--simulate"]
-    return shlex.join([*shard.command, *switch])
+    command = shlex.join(shard.command)
+    return command if "--simulate" in shard.command else f"{command} --simulate"
+
+
+def _observed(plan: Plan, cell: Cell, result: Result, builds: Builds) -> Observed:
+    """For a cell that did not run, this is what it would have had, if its wheels were read."""
+    if result.status in MEASURED:
+        return result.observed
+    if result.simulation and result.simulation.result:
+        return result.simulation.result.observed
+    build = builds.get(cell.variant)
+    if build is None:
+        return Observed()
+    of_wheels = next((wheel.cuda for wheel in build.wheels if wheel.cuda), None)
+    return Observed(packages=build.packages, cuda=plan.variants[cell.variant].cuda or of_wheels)
+
+
+def _selector_names(plan: Plan) -> set[str]:
+    names: set[str] = set()
+    for variant in plan.variants.values():
+        names.update(name for _, name in variant.keys)
+    for case in plan.cases.values():
+        for entry in case.expect:
+            names.update(term.name for term in entry.when)
+    return names
+
+
+def _only(names: set[str], observed: Observed) -> Observed:
+    """Leave out the packages that the matrix never names, so that no summary blames them."""
+    packages = {}
+    for name, version in observed.packages.items():
+        if name in names or plain_name(name) in names:
+            packages[name] = version
+    return observed.model_copy(update={"packages": packages})
 
 
 def _with_cpu_twins(plan: Plan, rows: list[Row]) -> list[Row]:
     if all(row.is_measured for row in rows):
         return rows
-    on_cpu = (row for row in rows if row.is_measured and not plan.targets[row.cell.target].gpu)
+    twins = {}
     # Of several CPU targets, one that fails says the most.
-    twins = {twin_key(plan, r.cell): r for r in sorted(on_cpu, key=lambda r: bool(r.failure))}
-    return [
-        replace(row, on_cpu=twins.get(twin_key(plan, row.cell)))
-        if row.result.status == "not-run" and plan.targets[row.cell.target].gpu
-        else row
-        for row in rows
-    ]
+    for row in sorted(rows, key=lambda row: bool(row.failure)):
+        if row.is_measured and not plan.targets[row.cell.target].gpu:
+            twins[_twin_key(plan, row)] = row
+    for position, row in enumerate(rows):
+        if row.result.status == "not-run" and plan.targets[row.cell.target].gpu:
+            rows[position] = replace(row, on_cpu=twins.get(_twin_key(plan, row)))
+    return rows
+
+
+def _twin_key(plan: Plan, row: Row) -> object:
+    """Cells share this if they differ only in their target, and in the build for its CUDA."""
+    values = plan.keys(row.cell)
+    values.pop(("builtin", "cuda"), None)
+    return row.cell.case, row.stack, frozenset(values.items())
 
 
 def check_targets(plan: Plan, require: Sequence[str]) -> None:
@@ -247,30 +253,34 @@ def check_targets(plan: Plan, require: Sequence[str]) -> None:
             raise UsageError(f"--require {name}: no such target. {suggest(name, plan.targets)}")
 
 
-def _gaps(rows: Sequence[Row], require: Sequence[str], simulated: set[str]) -> list[str]:
-    gaps = []
+def _gaps(rows: Sequence[Row], require: Sequence[str], simulated: set[str]) -> Iterator[str]:
     if errors := sum(row.result.status == "error" for row in rows):
-        gaps.append(f"{count(errors, 'cell')} met an error of the harness or the host")
+        yield f"{count(errors, 'cell')} met an error of the harness or the host"
     if not any(row.is_measured or row.simulated_result for row in rows):
-        gaps.append("no cell ran")
-    possible = {row.stack for row in rows if row.result.status != "unavailable"}
-    for stack in dict.fromkeys(row.stack for row in rows if row.stack not in possible):
-        gaps.append(f"no variant of the stack {stack} could be installed")
+        yield "no cell ran"
+    is_installable: dict[str, bool] = {}
+    not_run: Counter[str] = Counter()
+    for row in rows:
+        status = row.result.status
+        is_installable[row.stack] = is_installable.get(row.stack) or status != "unavailable"
+        if status == "not-run" or row.cell.id in simulated:
+            not_run[row.cell.target] += 1
+    for stack in is_installable:
+        if not is_installable[stack]:
+            yield f"no variant of the stack {stack} could be installed"
     for target in require:
-        its_results = [row.result for row in rows if row.cell.target == target]
-        if missed := sum(r.status == "not-run" or r.cell in simulated for r in its_results):
-            gaps.append(f"the required target {target} has {count(missed, 'cell')} not run")
-    return gaps
+        if not_run[target]:
+            yield f"the required target {target} has {count(not_run[target], 'cell')} not run"
 
 
-def _final_gaps(plan: Plan, rows: Sequence[Row], unfinished: set[str]) -> list[str]:
-    gaps = []
-    if unfinished:
-        gaps.append(f"{count(len(unfinished), 'cell')} still to run, or to run again; use --resume")
-    if uncompared := sum(
-        plan.cases[row.cell.case].names_reference and row.divergence.verdict == "no-reference"
-        for row in rows
-        if row.divergence
-    ):
-        gaps.append(f"{count(uncompared, 'cell')} could not be compared with the named reference")
-    return gaps
+def _final_gaps(rows: Sequence[Row], merged: Merged) -> Iterator[str]:
+    """These count only once every host has had its turn."""
+    if unfinished := len(merged.unfinished):
+        yield f"{count(unfinished, 'cell')} still to run, or to run again; use --resume"
+    uncompared = 0
+    for row in rows:
+        names_reference = merged.plan.cases[row.cell.case].names_reference
+        if names_reference and any(check.lacks_reference for check in row.checks):
+            uncompared += 1
+    if uncompared:
+        yield f"{count(uncompared, 'cell')} could not be compared with the named reference"

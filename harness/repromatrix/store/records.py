@@ -1,25 +1,33 @@
-"""The probe's record files: for each value, a line of JSON and then the array's bytes."""
+"""A cell's records, with those of its control runs. Importing this does not import NumPy."""
 
-import json
-import math
-import mmap
-from array import array
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from repromatrix.model import MOST_PLAIN_SPEED, Result
+
+if TYPE_CHECKING:
+    from repromatrix.store.series import Header as Header
+    from repromatrix.store.series import Numbers as Numbers
+    from repromatrix.store.series import Series as Series
+    from repromatrix.store.series import append_record as append_record
+    from repromatrix.store.series import append_text as append_text
+    from repromatrix.store.series import group_positions as group_positions
+    from repromatrix.store.series import redact_records as redact_records
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Forward the names that are still imported from here."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        from repromatrix.store import series
+
+        return getattr(series, name)
 
 
 @dataclass(frozen=True)
 class Controls:
-    """Holds the records of a cell's control runs, and of the repeat whose seed they had."""
+    """The records of a cell's control runs, and of the repeat whose seed they had."""
 
     first: "Records | None" = None
     fast: tuple[tuple[int, "Records"], ...] = ()  # each with the speed of its clock
@@ -33,7 +41,7 @@ class Controls:
 
 @dataclass(frozen=True)
 class Records:
-    """Holds a cell's series by label, in the order of their first steps."""
+    """A cell's series by label, in the order of their first steps."""
 
     series: dict[str, "Series"] = field(default_factory=dict)
     whole: bool = True  # false if the end of the file is torn
@@ -53,7 +61,7 @@ def read_records(path: Path) -> Records:
     """Index a file. One that is missing or empty has no records."""
     if not path.is_file() or not path.stat().st_size:
         return Records()
-    # NumPy is slow to import
+    from repromatrix.store.series import index_series  # NumPy is slow to import
 
     return Records(*index_series(path))
 
@@ -62,223 +70,32 @@ def read_stored(root: Path, result: Result, repeat: int = 0) -> Records:
     """Read one repeat's file from the store, where a missing or shortened one means damage."""
     if repeat >= len(result.records):
         return Records()
-    sizes = result.record_bytes or (0,) * len(result.records)
-    records = _read_sized(root / result.records[repeat], sizes[repeat])
+    size = result.record_bytes[repeat] if result.record_bytes else 0
+    records = _read_sized(root / result.records[repeat], size)
     if not result.controls:
         return records
-    runs = []
+    if repeat:
+        first = read_stored(root, result.model_copy(update={"controls": ()}))
+    else:
+        first = records
+    whole, fast, plain = records.whole, [], []
     for control in result.controls:
         if control.records:
-            runs.append((control.speed, _read_sized(root / control.records, control.record_bytes)))
-    controls = Controls(
-        first=_read_sized(root / result.records[0], sizes[0]) if repeat else records,
-        fast=tuple((speed, run) for speed, run in runs if speed > MOST_PLAIN_SPEED),
-        plain=tuple(run for speed, run in runs if speed <= MOST_PLAIN_SPEED),
-    )
-    return Records(records.series, records.whole and all(run.whole for _, run in runs), controls)
+            run = _read_sized(root / control.records, control.record_bytes)
+            whole &= run.whole
+            if control.speed > MOST_PLAIN_SPEED:
+                fast.append((control.speed, run))
+            else:
+                plain.append(run)
+    return Records(records.series, whole, Controls(first, tuple(fast), tuple(plain)))
 
 
 def _read_sized(path: Path, size: int) -> Records:
     """`size` is what the file had when it was stored, or 0 if that is not known."""
     try:
         records = read_records(path)
-        shortened = size and path.stat().st_size != size
+        if records.series and size in (0, path.stat().st_size):
+            return records
     except OSError:
-        return Records(whole=False)
-    return records if records.series and not shortened else Records(whole=False)
-
-
-# The steps that were recorded under one name, read from the mapped file a batch at a time.
-
-
-PIECE = 1 << 20  # the most values that are read at once
-_RESIDENT = 1 << 25  # bytes of a file that may be paged in before they are given back
-Numbers = NDArray[Any]
-
-
-@dataclass(frozen=True)
-class Header:
-    """Describes a recorded value. The steps of a series mostly share one."""
-
-    name: str
-    root: str  # the name of the value or the file that it is a part of
-    rank: int
-    writer: str  # the process and the thread
-    dtype: str
-    layout: "np.dtype[Any]"
-    shape: tuple[int, ...]
-    must_be_finite: bool
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def matches(self, pattern: str) -> bool:
-        """Whether a name or a glob in the matrix file stands for this record."""
-        return any(n == pattern or fnmatchcase(n, pattern) for n in (self.name, self.root))
-
-    @property
-    def is_text(self) -> bool:
-        """`str` is what the probe was given, and `sha256` stands for a file of unknown format."""
-        return self.is_printed or self.dtype in ("str", "sha256")
-
-    @property
-    def is_printed(self) -> bool:
-        """Whether it is an output's text, in which numbers are compared as numbers."""
-        return self.dtype == "printed" or self.is_numbers_only
-
-    @property
-    def is_numbers_only(self) -> bool:
-        """Whether it is a stream that no `outputs` names, whose words are not compared."""
-        return self.dtype == "numbers"
-
-    @property
-    def label(self) -> str:
-        return f"{self.name} (rank {self.rank})" if self.rank else self.name
-
-
-@dataclass(frozen=True)
-class Series:
-    """Locates the steps that one rank recorded under one name, without reading their values."""
-
-    data: mmap.mmap
-    headers: list[Header]
-    kinds: Numbers  # for each step, the index of its header
-    offsets: Numbers  # for each step, where its values start in the file
-
-    def __len__(self) -> int:
-        return len(self.offsets)
-
-    def header(self, step: int = 0) -> Header:
-        return self.headers[int(self.kinds[step])]
-
-    def batches(self, steps: Numbers) -> Iterator[Numbers]:
-        """Split steps of one shape into groups that are small enough to be read together."""
-        rows = max(PIECE // max(self.header(steps[0]).size, 1), 1)
-        return (steps[start : start + rows] for start in range(0, len(steps), rows))
-
-    def pieces(self, steps: Numbers) -> Iterator[Numbers]:
-        """Yield a batch's values, with a row for each step. A large step comes in several parts."""
-        header, raw = self.header(steps[0]), np.frombuffer(self.data, np.uint8)
-        width = header.layout.itemsize
-        for start in range(0, header.size, PIECE):
-            windows = sliding_window_view(raw, min(PIECE, header.size - start) * width)
-            values = windows[self.offsets[steps] + start * width].view(header.layout)
-            _release_pages(self.data)
-            yield values
-
-    def text(self, step: int) -> str:
-        start = int(self.offsets[step])
-        return self.data[start : start + self.header(step).size].decode(errors="replace")
-
-    def first_not_finite(self) -> tuple[int, str] | None:
-        """Find the first step with a NaN or an infinity that it may not have, and say which."""
-        found = []
-        for header, steps in self.by_header():
-            checked = header.must_be_finite and header.layout.kind in "fc"
-            for values in self.pieces(steps) if checked else ():
-                for row in np.flatnonzero(~np.isfinite(values).all(axis=1))[:1]:
-                    found.append((steps[row], "NaN" if np.isnan(values[row]).any() else "infinite"))
-        return min(found, default=None)
-
-    def by_header(self) -> Iterator[tuple[Header, Numbers]]:
-        """Yield every step once, in batches that share a header."""
-        for steps in group_positions(self.kinds):
-            yield from ((self.header(steps[0]), batch) for batch in self.batches(steps))
-
-
-def group_positions(keys: Numbers) -> list[Numbers]:
-    """Return, for each distinct key, the positions that have it."""
-    order = np.argsort(keys, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []
-
-
-def index_series(path: Path) -> tuple[dict[str, Series], bool]:
-    """Return a file's series by label, and whether it ends where a record does."""
-    with path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    found: dict[str, tuple[list[Header], array[int], array[int]]] = {}
-    # A long series repeats one line, so each distinct line is parsed once.
-    known: dict[bytes, tuple[int, int, array[int], array[int]]] = {}
-    position, released, end = 0, 0, len(data)
-    while position < end:
-        start = data.find(b"\n", position, position + (1 << 16)) + 1
-        line = data[position:start]
-        if line not in known:
-            if (header := _parse(line)) is None or start + _length(header) > end:
-                break
-            headers, kinds, offsets = found.setdefault(header.label, ([], array("q"), array("q")))
-            known[line] = len(headers), _length(header), kinds, offsets
-            headers.append(header)
-        kind, length, kinds, offsets = known[line]
-        if start + length > end:
-            break
-        kinds.append(kind)
-        offsets.append(start)
-        position = start + length
-        if position > released + _RESIDENT:
-            _release_pages(data)
-            released = position
-    series = {
-        label: Series(data, headers, np.asarray(kinds), np.asarray(offsets))
-        for label, (headers, kinds, offsets) in found.items()
-    }
-    return series, position == end
-
-
-def append_record(file: IO[bytes], name: str, root: str, dtype: str, values: Numbers) -> None:
-    """Write a value as the probe would, with NaN and infinity allowed."""
-    fields = {"name": name, "root": root, "dtype": dtype, "layout": values.dtype.str}
-    sizes = {"shape": values.shape, "finite": False, "bytes": values.nbytes}
-    file.write(json.dumps(fields | sizes).encode() + b"\n")
-    file.write(values.ravel().view(np.uint8).data)
-
-
-def append_text(file: IO[bytes], name: str, root: str, dtype: str, text: str) -> None:
-    data = text.encode(errors="backslashreplace")
-    append_record(file, name, root, dtype, np.frombuffer(data, np.uint8))
-
-
-def redact_records(path: Path, redact: Callable[[str], str]) -> None:
-    """Rewrite a file with each name and each text passed through `redact`."""
-    redacted = path.with_suffix(".redacted")
-    with path.open("rb") as old, redacted.open("wb") as new:
-        while header := _parse(line := old.readline(1 << 16)):
-            fields = json.loads(line) | {"name": redact(header.name), "root": redact(header.root)}
-            length, text = _length(header), b""
-            if header.is_text:
-                text, length = redact(old.read(length).decode(errors="replace")).encode(), 0
-                fields |= {"shape": [len(text)], "bytes": len(text)}
-            new.write(json.dumps(fields).encode() + b"\n" + text)
-            for start in range(0, length, _RESIDENT):
-                new.write(old.read(min(_RESIDENT, length - start)))
-    redacted.replace(path)
-
-
-def _parse(line: bytes) -> Header | None:
-    try:
-        fields = json.loads(line)
-        header = Header(
-            name=str(fields["name"]),
-            root=str(fields.get("root", fields["name"])),
-            rank=int(fields.get("rank", 0)),
-            writer=str(fields.get("writer")),
-            dtype=str(fields["dtype"]),
-            layout=np.dtype(fields["layout"]),
-            shape=tuple(map(int, fields["shape"])),
-            must_be_finite=bool(fields["finite"]),
-        )
-        valid = header.layout.kind in "biufc" and min(header.shape, default=0) >= 0
-        return header if valid and _length(header) == fields["bytes"] else None
-    except (ValueError, KeyError, TypeError, OverflowError, SyntaxError):
-        return None
-
-
-def _length(header: Header) -> int:
-    return header.size * header.layout.itemsize
-
-
-def _release_pages(data: mmap.mmap) -> None:
-    """Otherwise all of a large file would come to count as our memory."""
-    if len(data) > _RESIDENT and hasattr(mmap, "MADV_DONTNEED"):
-        data.madvise(mmap.MADV_DONTNEED)
+        pass
+    return Records(whole=False)

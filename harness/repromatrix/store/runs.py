@@ -2,23 +2,25 @@
 
 import contextlib
 import datetime
-import itertools
-import json
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from repromatrix.disk.filelock import try_lock
 from repromatrix.disk.files import digest, write_durably
 from repromatrix.errors import UsageError, suggest
-from repromatrix.model import Control, FrozenModel, Gpu, Plan, Result, VariantWheels
+from repromatrix.model import Control, FrozenModel, Result, ShardOrigin, VariantWheels
+from repromatrix.model import RunOptions as RunOptions
+from repromatrix.model import Shard as Shard
+from repromatrix.model import StoredFile as StoredFile
+from repromatrix.store import upgrade
 from repromatrix.util.credentials import without_credentials
 
 FORMAT = 1
@@ -32,102 +34,34 @@ _OWN_FILE = re.compile(
 )
 _SEARCH_LOG = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}/logs/\d{2,}-.*\.log")
 
-
-def files_of(page: Path) -> tuple[Path, Path, Path]:
-    """Return a page, and the JSON and its schema that are written beside it."""
-    return page, page.with_suffix(".json"), page.with_suffix(".schema.json")
-
-
-class StoredFile(FrozenModel):
-    """Is the base of every stored JSON file, which states its format."""
-
-    format: int
-
-
-class RunOptions(FrozenModel):
-    """Holds the options of one `run` command, which `--resume` takes up again."""
-
-    file: str = "matrix.yaml"
-    where: tuple[str, ...] | None = ()  # None if only the cells that it selected are known
-    backend: str = "auto"
-    repeat: int = 1
-    jobs: int | None = None
-    ray: str | None = None
-    changed: bool = False
-    trace: bool = False
-    require: tuple[str, ...] = ()
-    offline: bool = False
-    bundle: str | None = None
-    simulate: bool = False
-
-
-class ShardOrigin(StoredFile):
-    """Holds the part of a shard that says which matrix file it is of, and is quick to read."""
-
-    started: str
-    command: tuple[str, ...] = ("repromatrix", "run")
-    matrix: str | None = None  # its path from the results folder
-
-
-class Shard(ShardOrigin):
-    """Holds one `run` command's share of a run: the whole plan, and the cells it took on."""
-
-    plan: Plan
-    selected: tuple[str, ...]
-    not_run: dict[str, str] = {}  # the reason, for selected cells that no GPU here matched
-    cpu: str | None = None
-    gpus: tuple[Gpu, ...] = ()
-    # The first release stored none of the following.
-    options: RunOptions | None = None
-    files: dict[str, str] = {}  # a hash of each file that its cells could see
-    unshared_scripts: tuple[str, ...] = ()  # those that only the cases naming them can use
-    named_files: dict[str, tuple[str, ...]] = {}  # by case: those that its code mentions
-    dropped: tuple[str, ...] = ()  # cells of earlier shards that the matrix no longer has
-    mended: tuple[str, ...] = ()  # damaged files whose cells it has taken on again
-    simulated: tuple[str, ...] = ()  # the cells of `not_run` that it set out to simulate
+S = TypeVar("S", bound=StoredFile)
+Builds = dict[str, VariantWheels]  # what the wheels of each GPU variant hold
 
 
 class StoredBuilds(StoredFile):
-    """Stores what the GPU variants' wheels hold."""
-
-    builds: dict[str, VariantWheels]  # by variant
+    builds: Builds
 
 
 class StoredResult(StoredFile):
-    """Stores one cell's result."""
-
     result: Result
 
 
 class ReusedResults(StoredFile):
-    """Stores the results that `--changed` took over from earlier runs."""
+    """The results that `--changed` took over from earlier runs."""
 
     results: tuple[Result, ...]
 
 
 @dataclass
 class StoredRun:
-    """Holds all that was read of one or more runs, and names the files that are damaged."""
-
-    shards: list[Shard] = field(default_factory=list)
+    shards: list[Shard] = field(default_factory=list)  # oldest first
     results: list[Result] = field(default_factory=list)
-    builds: dict[str, VariantWheels] = field(default_factory=dict)
-    damaged: list[str] = field(default_factory=list)  # and not made good since
-
-
-S = TypeVar("S", bound=StoredFile)
-
-
-def now() -> str:
-    return datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-
-
-def new_run_id() -> str:
-    return f"{re.sub(r'[-:]', '', now()[:19]).replace('T', '-')}-{secrets.token_hex(2)}"
+    builds: Builds = field(default_factory=dict)
+    damaged: list[str] = field(default_factory=list)  # files whose cells have not run again
 
 
 class Store:
-    """Reads and writes a results folder."""
+    """A results folder."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -151,101 +85,99 @@ class Store:
     def add_lock(self, run: str, lock: FrozenModel) -> None:
         self._add(run, "locks", lock)
 
-    def add_builds(self, run: str, builds: dict[str, VariantWheels]) -> None:
+    def add_builds(self, run: str, builds: Builds) -> None:
         self._add(run, "builds", StoredBuilds(format=FORMAT, builds=builds))
 
-    def _add(self, run: str, kind: str, content: FrozenModel) -> None:
+    def _add(self, run: str, kind: str, content: FrozenModel, stem: str = "") -> None:
         text = content.model_dump_json()
-        write_durably(self.folder(run) / kind / f"{digest(text)}.json", text.encode())
+        write_durably(self.folder(run) / kind / f"{stem or digest(text)}.json", text.encode())
 
     def add_result(
         self,
         run: str,
         result: Result,
         log: bytes | None = None,
-        records: tuple[Path, ...] = (),
-        traces: tuple[Path, ...] = (),
+        records: Sequence[Path] = (),
+        traces: Sequence[Path] = (),
     ) -> Result:
         """Store a result after its log and records, so that it never names a missing file."""
-        folder, stem = self.folder(run), f"{result.cell}.{secrets.token_hex(3)}"
-        log_path = folder / "logs" / f"{stem}.log"
-        kept = [folder / "records" / f"{stem}.{index}.bin" for index in range(len(records))]
-        traced = [folder / "traces" / f"{stem}.{index}.jsonl.gz" for index in range(len(traces))]
-        changes = {
-            "log": None if log is None else log_path.relative_to(self.root).as_posix(),
-            "records": tuple(path.relative_to(self.root).as_posix() for path in kept),
-            "record_bytes": tuple(path.stat().st_size for path in records),
-            "traces": tuple(path.relative_to(self.root).as_posix() for path in traced),
-            "trace_bytes": tuple(path.stat().st_size for path in traces),
-            "finished": now(),
-        }
-        result = result.model_copy(update=changes)
+        stem = _unique_stem(result)
+        changes: dict[str, Any] = {"log": None}
         try:
             if log is not None:
-                log_path.parent.mkdir(exist_ok=True)
-                with log_path.open("wb") as written:
-                    if written.write(log):
-                        written.flush()
-                        os.fsync(written.fileno())
-            for source, destination in zip((*records, *traces), (*kept, *traced), strict=True):
-                _move_durably(source, destination)
-            stored = StoredResult(format=FORMAT, result=result)
-            write_durably(folder / "cells" / f"{stem}.json", stored.model_dump_json().encode())
+                changes["log"] = f"runs/{run}/logs/{stem}.log"
+                _write_log(self.root / changes["log"], log)
+            changes["records"], changes["record_bytes"] = self._move_in(
+                records, f"runs/{run}/records/{stem}", "bin"
+            )
+            changes["traces"], changes["trace_bytes"] = self._move_in(
+                traces, f"runs/{run}/traces/{stem}", "jsonl.gz"
+            )
+            return self._add_changed(run, stem, result, changes)
         except OSError:
-            for path in (
-                log_path,
-                *kept,
-                *traced,
-            ):  # on a full disk, the next result needs the room
-                path.unlink(missing_ok=True)
+            # On a full disk, the next result needs the room.
+            for kind in ("logs", "records", "traces"):
+                for path in self.folder(run).glob(f"{kind}/{stem}.*"):
+                    path.unlink()
             raise
-        return result
 
     def add_control(self, run: str, result: Result, speed: int, records: Path | None) -> Result:
         """Store a result again, with one more control run. The newer file counts."""
-        folder, stem = self.folder(run), f"{result.cell}.{secrets.token_hex(3)}"
-        control = Control(speed=speed)
+        stem, control = _unique_stem(result), Control(speed=speed)
         if records:
-            kept = folder / "records" / f"{stem}.0.bin"
-            name, size = kept.relative_to(self.root).as_posix(), records.stat().st_size
+            (name,), (size,) = self._move_in([records], f"runs/{run}/records/{stem}", "bin")
             control = Control(speed=speed, records=name, record_bytes=size)
-            _move_durably(records, kept)
-        changes = {"controls": (*result.controls, control), "finished": now()}
-        stored = StoredResult(format=FORMAT, result=result.model_copy(update=changes))
-        write_durably(folder / "cells" / f"{stem}.json", stored.model_dump_json().encode())
-        return stored.result
+        return self._add_changed(run, stem, result, {"controls": (*result.controls, control)})
+
+    def _add_changed(self, run: str, stem: str, result: Result, changes: dict[str, Any]) -> Result:
+        result = result.model_copy(update=changes | {"finished": now()})
+        self._add(run, "cells", StoredResult(format=FORMAT, result=result), stem)
+        return result
+
+    def _move_in(
+        self, sources: Sequence[Path], stem: str, suffix: str
+    ) -> tuple[tuple[str, ...], tuple[int, ...]]:
+        """Move each repeat's file into the store. Return their names and their sizes."""
+        names, sizes = [], []
+        for repeat, source in enumerate(sources):
+            names.append(f"{stem}.{repeat}.{suffix}")
+            sizes.append(source.stat().st_size)
+            path = self.root / names[-1]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(source, path)
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        return tuple(names), tuple(sizes)
 
     def add_reused(self, run: str, results: list[Result]) -> None:
         """Store earlier results, with hard links to their files, so their run can be removed."""
-        folder = self.folder(run)
+        linked = []
+        for result in results:
+            controls = []
+            for control in result.controls:
+                records = self._link(run, control.records)
+                controls.append(control.model_copy(update={"records": records}))
+            changes = {
+                "log": self._link(run, result.log),
+                "records": tuple(self._link(run, name) for name in result.records),
+                "traces": tuple(self._link(run, name) for name in result.traces),
+                "controls": tuple(controls),
+            }
+            linked.append(result.model_copy(update=changes))
+        self._add(run, "reused", ReusedResults(format=FORMAT, results=tuple(linked)))
 
-        def linked(old: str) -> str:
-            kind, name = old.split("/")[-2:]
-            (folder / kind).mkdir(exist_ok=True)
-            with contextlib.suppress(FileExistsError, shutil.SameFileError):
-                try:
-                    os.link(self.root / old, folder / kind / name)
-                except OSError:
-                    shutil.copy(self.root / old, folder / kind / name)
-            return f"runs/{run}/{kind}/{name}"
-
-        def with_link(control: Control) -> Control:
-            return control.model_copy(
-                update={"records": control.records and linked(control.records)}
-            )
-
-        moved = tuple(
-            result.model_copy(
-                update={
-                    "log": result.log and linked(result.log),
-                    "records": tuple(map(linked, result.records)),
-                    "controls": tuple(map(with_link, result.controls)),
-                    "traces": tuple(map(linked, result.traces)),
-                }
-            )
-            for result in results
-        )
-        self._add(run, "reused", ReusedResults(format=FORMAT, results=moved))
+    def _link(self, run: str, old: str | None) -> str | None:
+        if not old:
+            return None
+        kind, name = old.split("/")[-2:]
+        new = f"runs/{run}/{kind}/{name}"
+        (self.folder(run) / kind).mkdir(exist_ok=True)
+        try:
+            os.link(self.root / old, self.root / new)
+        except OSError:
+            with contextlib.suppress(shutil.SameFileError):
+                shutil.copy(self.root / old, self.root / new)
+        return new
 
     def run_ids(self) -> list[str]:
         """Oldest first, by the last time that each was started. No file is opened."""
@@ -253,28 +185,11 @@ class Store:
         for path in self.root.glob("runs/*/plans/[0-9]*.json"):
             run = path.parent.parent.name
             started[run] = max(started.get(run, ""), path.name)
-        return sorted(started, key=started.__getitem__)
+        return sorted(started, key=lambda run: started[run])
 
     def recent_runs(self) -> Iterator[str]:
         """Newest first."""
         return reversed(self.run_ids())
-
-    def shards(self, run: str) -> list[Shard]:
-        return self._read_all(self.folder(run) / "plans", Shard, [])
-
-    def matrix_paths(self, run: str) -> list[Path]:
-        """Say where the matrix file of each of the run's commands would be now."""
-        origins = self._read_all(self.root / "runs" / run / "plans", ShardOrigin, [])
-        return [self.matrix_path_of(origin) for origin in origins]
-
-    def matrix_path_of(self, shard: ShardOrigin) -> Path:
-        if shard.matrix:
-            return Path(os.path.normpath(self.root.resolve() / shard.matrix))
-        # Its command names the file from a folder that is not known, most likely this one.
-        folder = self.root.absolute().parent.resolve()
-        following = dict(itertools.pairwise(shard.command))
-        named = Path(os.path.normpath(folder / following.get("-f", RunOptions().file)))
-        return named if named.exists() else folder / named.name
 
     def latest(self) -> str:
         if not (runs := self.run_ids()):
@@ -284,44 +199,104 @@ class Store:
             )
         return runs[-1]
 
+    def shards(self, run: str) -> list[Shard]:
+        stored = self._read_all(self.folder(run) / "plans", Shard, [])
+        return [upgrade.upgrade_shard(shard) for shard in stored]
+
+    def matrix_paths(self, run: str) -> list[Path]:
+        """Say where the matrix file of each of the run's commands would be now."""
+        origins = self._read_all(self.root / "runs" / run / "plans", ShardOrigin, [])
+        return [self.matrix_path_of(origin) for origin in origins]
+
+    def matrix_path_of(self, shard: ShardOrigin) -> Path:
+        if shard.matrix:
+            return Path(os.path.normpath(self.root.resolve() / shard.matrix))
+        return upgrade.guess_matrix_path(self.root, shard.command)
+
     def read(self, run: str) -> StoredRun:
-        folder, found, torn = self.folder(run), StoredRun(), list[str]()
+        folder, found = self.folder(run), StoredRun()
         if not (folder / "plans").is_dir():
             raise UsageError(f"{self.root}: no run '{run}'. {suggest(run, self.run_ids())}")
-        found.shards = self._read_all(folder / "plans", Shard, torn)
-        found.shards.sort(key=lambda shard: shard.started)
-        found.results = [e.result for e in self._read_all(folder / "cells", StoredResult, torn)]
+        torn: list[Path] = []
+        shards = self._read_all(folder / "plans", Shard, torn)
+        shards.sort(key=lambda shard: shard.started)
+        results = [file.result for file in self._read_all(folder / "cells", StoredResult, torn)]
         for reused in self._read_all(folder / "reused", ReusedResults, torn):
-            found.results += reused.results
-        for entry in self._read_all(folder / "builds", StoredBuilds, torn):
-            found.builds = merge_builds(found.builds, entry.builds)
-        mended = {name for shard in found.shards for name in shard.mended}
-        # The first release did not note what it mended, but gave the cell another result.
-        rerun = {r.cell for r in found.results if r.status != "error" and not r.shard}
-        found.damaged = [
-            name
-            for name in torn
-            if name.split("/", 2)[2] not in mended
-            and Path(name).name.rsplit(".", 2)[0] not in rerun
-        ]
+            results += reused.results
+        for stored in self._read_all(folder / "builds", StoredBuilds, torn):
+            update_builds(found.builds, stored.builds)
+
+        found.shards = [upgrade.upgrade_shard(shard) for shard in shards]
+        found.results = [upgrade.upgrade_result(result, shards) for result in results]
+        rerun_cells = upgrade.cells_with_old_results(results)
+        for path in torn:
+            name = path.relative_to(folder).as_posix()
+            is_rerun = path.name.rsplit(".", 2)[0] in rerun_cells
+            if not (is_rerun or any(name in shard.mended for shard in shards)):
+                found.damaged.append(f"runs/{run}/{name}")
         return found
 
-    def _read_all(self, folder: Path, model: type[S], damaged: list[str]) -> list[S]:
-        entries = []
+    def _read_all(self, folder: Path, model: type[S], torn: list[Path]) -> list[S]:
+        files = []
         # Copies made on a Mac bring `._` twins of every file.
         for path in sorted(folder.glob("[!.]*.json")):
             try:
-                entries.append(parse_stored(path, path.read_bytes(), model))
+                files.append(parse_stored(path, path.read_bytes(), model))
             except (OSError, ValueError):
-                damaged.append(path.relative_to(self.root).as_posix())
-        return entries
+                torn.append(path)
+        return files
 
 
-def _move_durably(source: Path, destination: Path) -> None:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    shutil.move(source, destination)
-    with destination.open("rb") as file:
-        os.fsync(file.fileno())
+def now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def new_run_id() -> str:
+    return f"{datetime.datetime.now(datetime.timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
+def _unique_stem(result: Result) -> str:
+    return f"{result.cell}.{secrets.token_hex(3)}"
+
+
+def _write_log(path: Path, log: bytes) -> None:
+    """No result names it yet, so it needs none of the slow steps of `write_durably`."""
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as file:
+        if file.write(log):
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def update_builds(known: Builds, new: Builds) -> None:
+    """Wheels that could not be read never replace what is known."""
+    for variant, build in new.items():
+        if variant not in known or not build.problem:
+            known[variant] = build
+
+
+def parse_stored(path: Path, data: bytes | str, model: type[S]) -> S:
+    """Raises ValueError for a damaged file, and UsageError for one from a newer release."""
+    try:
+        stored = model.model_validate_json(data)
+    except ValidationError:
+        _require_known_format(path, StoredFile.model_validate_json(data))
+        raise
+    _require_known_format(path, stored)
+    return stored
+
+
+def _require_known_format(path: Path, file: StoredFile) -> None:
+    if file.format > FORMAT:
+        raise UsageError(
+            f"{path}: has format {file.format}, and this release reads {FORMAT}. "
+            "Upgrade repromatrix."
+        )
+
+
+def files_of(page: Path) -> tuple[Path, Path, Path]:
+    """Return a page, and the JSON and its schema that are written beside it."""
+    return page, page.with_suffix(".json"), page.with_suffix(".schema.json")
 
 
 def own_files(folder: Path) -> list[Path]:
@@ -344,28 +319,3 @@ def remove_run(folder: Path) -> None:
     for emptied in (*{path.parent for path in files}, folder):
         with contextlib.suppress(OSError):
             emptied.rmdir()
-
-
-def merge_builds(
-    old: dict[str, VariantWheels], new: dict[str, VariantWheels]
-) -> dict[str, VariantWheels]:
-    return old | {key: build for key, build in new.items() if key not in old or not build.problem}
-
-
-def parse_stored(path: Path, data: bytes | str, model: type[S]) -> S:
-    """Raises ValueError for a damaged file, and UsageError for one from a newer release."""
-    try:
-        stored = model.model_validate_json(data)
-        _require_known_format(path, stored.format)
-    except ValidationError:
-        if isinstance(loose := json.loads(data), dict) and isinstance(loose.get("format"), int):
-            _require_known_format(path, loose["format"])
-        raise
-    return stored
-
-
-def _require_known_format(path: Path, version: int) -> None:
-    if version > FORMAT:
-        raise UsageError(
-            f"{path}: has format {version}, and this release reads {FORMAT}. Upgrade repromatrix."
-        )

@@ -2,10 +2,12 @@
 
 import base64
 import gzip
+import itertools
 import json
 import math
 import zlib
 from array import array
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,7 +39,7 @@ BLIND_SPOTS = {
 
 @dataclass(frozen=True, slots=True)
 class Sketch:
-    """Stands for a tensor: signed sums of its finite values, and counts of the others."""
+    """Stands in for a tensor: signed sums of its finite values, and counts of the others."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -62,7 +64,7 @@ Tensors = dict[str, Sketch]
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """Holds one call of a module. A tensor that is passed on unchanged keeps its Sketch object."""
+    """One call of a module. A tensor that is passed on unchanged keeps its Sketch object."""
 
     path: str
     class_name: str
@@ -82,7 +84,10 @@ class Call:
 
     def inside_out(self) -> list["Call"]:
         """List this call and all within it, in the order in which they returned."""
-        return [*(call for child in self.children for call in child.inside_out()), self]
+        calls = []
+        for child in self.children:
+            calls += child.inside_out()
+        return [*calls, self]
 
     def callers(self) -> list["Call"]:
         return [self.caller, *self.caller.callers()] if self.caller else []
@@ -93,7 +98,7 @@ Event = tuple[Call, str]  # the call, and `forward` or the kind of its gradients
 
 @dataclass
 class Process:
-    """Holds what one process of a cell did, in order."""
+    """What one process of a cell did, in order."""
 
     rank: int
     events: dict[Event, None] = field(default_factory=dict)
@@ -105,21 +110,24 @@ class Process:
 
 @dataclass
 class Trace:
-    """Holds a cell's processes that called a module, and names what was not seen."""
+    """A cell's processes that called a module, and what was not seen."""
 
     processes: list[Process] = field(default_factory=list)
     unseen: set[str] = field(default_factory=set)  # keys of GAPS and BLIND_SPOTS
 
     @property
     def gap(self) -> str | None:
-        return next((text for name, text in GAPS.items() if name in self.unseen), None)
+        for name, text in GAPS.items():
+            if name in self.unseen:
+                return text
+        return None
 
 
 def read_trace(path: Path, size: int | None = None) -> Trace:
     try:
         if size is None or path.stat().st_size == size:
             with gzip.open(path) as lines:
-                return parse_trace(map(json.loads, lines))
+                return _parse(lines)
     except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError):
         pass
     return Trace(unseen={"damaged"})
@@ -131,31 +139,42 @@ def read_stored_trace(root: Path, result: Result, repeat: int = 0) -> Trace:
 
 
 def has_whole_traces(root: Path, result: Result) -> bool:
-    files = zip((root / name for name in result.traces), result.trace_bytes, strict=True)
-    return all(path.is_file() and path.stat().st_size == size for path, size in files)
+    for name, size in zip(result.traces, result.trace_bytes, strict=True):
+        path = root / name
+        if not path.is_file() or path.stat().st_size != size:
+            return False
+    return True
 
 
-def parse_trace(entries: Iterable[dict[str, Any]]) -> Trace:
-    trace, readers = Trace(), list[_ProcessReader]()
-    for entry in entries:
+def _parse(lines: Iterable[bytes]) -> Trace:
+    trace, readers = Trace(), []
+    for line in lines:
+        entry = json.loads(line)
         if "process" in entry:
             readers.append(_ProcessReader(Process(entry["process"])))
         elif "unseen" in entry:
             trace.unseen.add(entry["unseen"])
         else:
             readers[-1].add(entry)
-    if any(reader.waiting for reader in readers) and not trace.gap:
-        trace.unseen.add("torn")
     for reader in readers:
-        reader.close()
-    used = (reader.process for reader in readers if reader.process.events)
-    trace.processes = sorted(used, key=lambda process: process.rank)
-    if not trace.processes and not trace.gap:
+        if reader.waiting:
+            reader.add_unfinished_call()
+            if not trace.gap:
+                trace.unseen.add("torn")
+        if reader.process.events:
+            trace.processes.append(reader.process)
+    trace.processes.sort(key=lambda process: process.rank)
+    if trace.gap:
+        return trace
+    if not trace.processes:
         trace.unseen.add("no-calls")
-    for roots in (process.roots for process in trace.processes if not trace.gap):
-        last = next((root for root in reversed(roots) if not root.is_loss), roots[-1])
-        if last.path or not last.outputs:
-            trace.unseen.add("parts" if last.path else "no-result")
+    for process in trace.processes:
+        models = [root for root in process.roots if not root.is_loss]
+        last = (models or process.roots)[-1]
+        if last.path:
+            trace.unseen.add("parts")
+        elif not last.outputs:
+            trace.unseen.add("no-result")
     return trace
 
 
@@ -167,7 +186,7 @@ class _ProcessReader:
         self.waiting: dict[int, list[Call]] = {}  # by the caller that has not returned
         self._sketches: dict[int, Sketch] = {}
         self._calls: dict[int, Call] = {}
-        self._counts: dict[tuple[str, str], int] = {}
+        self._counts: Counter[tuple[str, str]] = Counter()
 
     def add(self, entry: dict[str, Any]) -> None:
         if "tensor" in entry:
@@ -183,23 +202,29 @@ class _ProcessReader:
             self._add_call(entry)
 
     def _add_call(self, entry: dict[str, Any]) -> None:
-        inputs, outputs, weights = (
-            {name: self._sketches[number] for name, number in entry[group].items()}
-            for group in ("inputs", "outputs", "weights")
+        module = entry["path"], entry["class"]
+        call = self._calls[entry["call"]] = Call(
+            *module,
+            inputs=self._tensors(entry["inputs"]),
+            outputs=self._tensors(entry["outputs"]),
+            weights=self._tensors(entry["weights"]),
+            is_random="random" in entry,
+            autocast=entry.get("autocast"),
+            number=self._counts[module],
         )
-        key = entry["path"], entry["class"]
-        call = Call(*key, inputs, outputs, weights, "random" in entry, entry.get("autocast"))
-        call.number = self._counts[key] = self._counts.get(key, -1) + 1
-        self._calls[entry["call"]] = call
-        self._adopt(call, entry["call"])
+        self._counts[module] += 1
+        self._finish(call, self.waiting.pop(entry["call"], []))
         if entry["caller"] is not None:
             self.waiting.setdefault(entry["caller"], []).append(call)
-        self.process.events[call, "forward"] = None
 
-    def _adopt(self, call: Call, number: int) -> None:
-        call.children = self.waiting.pop(number, [])
-        for child in call.children:
+    def _tensors(self, numbers: dict[str, int]) -> Tensors:
+        return {name: self._sketches[number] for name, number in numbers.items()}
+
+    def _finish(self, call: Call, children: Iterable[Call]) -> None:
+        for child in children:
+            call.children.append(child)
             child.caller = call
+        self.process.events[call, "forward"] = None
 
     def _add_gradient(self, call: Call, kind: str, name: str, sketch: Sketch) -> None:
         known = call.gradients.setdefault(kind, {})
@@ -212,10 +237,7 @@ class _ProcessReader:
         self.process.events.pop((call, kind), None)
         self.process.events[call, kind] = None
 
-    def close(self) -> None:
+    def add_unfinished_call(self) -> None:
         """Give the calls whose callers never returned one caller, of which nothing is known."""
-        if self.waiting:
-            root = Call("", "unfinished call", {}, {}, {})
-            self.waiting = {0: [call for calls in self.waiting.values() for call in calls]}
-            self._adopt(root, 0)
-            self.process.events[root, "forward"] = None
+        orphans = itertools.chain(*self.waiting.values())
+        self._finish(Call("", "unfinished call", {}, {}, {}), orphans)
