@@ -77,7 +77,7 @@ def test_filters_narrow_the_grid_and_survive_a_reload(page):
     page.get_by_label("Search").fill("mode plain")
     expect(shown).to_have_count(1)
     page.reload()
-    expect(shown).to_contain_text(["Numbers differ"])
+    expect(shown).to_contain_text(["Numbers diverge"])
     expect(page.locator("#shown")).to_have_text("1 of 9 cells")
 
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from repromatrix.hardware import gpus
 from repromatrix.model import GpuCode, Observed, VariantWheels, Wheel
 from repromatrix.predict.rules import Hardware
-from repromatrix.report.page.marks import marks_of
+from repromatrix.report.cell_view import CellView
 from repromatrix.results.table import load_table
 from support.pages import PHONE, accessibility_faults, scrolls_sideways, visit
 from support.stored_runs import StoredRun, fails, suite
@@ -102,7 +102,7 @@ def test_any_card_gets_the_answer_that_a_target_of_that_card_would(page, tmp_pat
     for row in load_table(run.store, ["run0"]).rows:
         if row.cell.target in wanted and row.axes["cuda"] != "none":
             place = f"cuda {row.axes['cuda']}/mode {row.axes['mode']}"
-            wanted[row.cell.target][place] = marks_of(row)[0].text
+            wanted[row.cell.target][place] = CellView(row).mark.text
     look_up = """choices => choices.map(choice => Object.fromEntries(
         buildsOn(hostOf(choice)).filter(build => build.own != "cuda none").flatMap(build =>
             build.workloads.map(it => [`${build.own}/${it.params}`, it.findings[0].mark.text]))))"""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from repromatrix.report.page.plots import _thinned
+from repromatrix.report.plots import plot_points
 
 
 def test_thinning_keeps_the_first_crossing_each_spike_and_the_loudest_noise():
@@ -11,7 +11,7 @@ def test_thinning_keeps_the_first_crossing_each_spike_and_the_loudest_noise():
     steps["step"], steps["tolerance"] = np.arange(1000), 1e-4
     steps["rel_l2"][[303, 350, 777]] = 2e-4, 0.5, np.inf
     steps["past"], noise[999] = steps["rel_l2"] > 1e-4, 1e-6
-    points = _thinned(steps, noise, most=10)
+    points = plot_points(steps, noise, most=10)
     assert len(points) == 11
     crossings = [(step, error) for step, error, *_, is_past in points if is_past]
     assert crossings == [(303, 2e-4), (350, 0.5), (777, None)]

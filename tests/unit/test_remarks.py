@@ -25,7 +25,7 @@ def test_a_cell_with_other_numbers_is_not_counted_as_a_pass(tmp_path):
     cpu, t4, h100 = table.rows
     t4 = replace(t4, divergence=Divergence(verdict="diverged", reference=cpu.cell.id))
     counts, *_ = remarks(replace(table, rows=[cpu, t4, h100]))
-    assert counts.text == "3 cells: 1 pass, 1 diverged, 1 fail."
+    assert counts == ("headline", "3 cells: 1 pass, 1 diverged, 1 fail.")
 
 
 def test_the_page_opens_with_what_did_not_run_or_was_unexpected(tmp_path):

@@ -9,9 +9,9 @@ import pytest
 from repromatrix.matrix.selectors import matches, resolved_facts
 from repromatrix.model import Divergence, Observed, Result
 from repromatrix.report import as_json
+from repromatrix.report.cell_view import CellView
 from repromatrix.report.markdown import escape
 from repromatrix.report.summaries import summaries
-from repromatrix.report.wording import cell_text
 from repromatrix.results.table import load_table
 from repromatrix.store.runs import FORMAT, Shard, now
 from repromatrix.store.runs import StoredRun as ReadRun
@@ -160,10 +160,10 @@ def test_an_expected_failure_is_counted_apart_from_the_measured_ones(tmp_path):
         return on_cpu if keys["target"] == "cpu" else None
 
     matrix = MATRIX.replace("run: c.py", "run: c.py, expect: {when: {batch: 1}, cause: hang}")
-    assert summaries(table_of(tmp_path, result_of, matrix))["c"].sentences == (
-        "Fails exactly when batch is 1: hang.",
-        "Expected, but not measured: hang in 30 more cells, when batch is 1.",
-        "120 of 180 cells did not run, and nothing was measured on a GPU.",
+    assert summaries(table_of(tmp_path, result_of, matrix))["c"].text == (
+        "Fails exactly when batch is 1: hang. "
+        "Expected, but not measured: hang in 30 more cells, when batch is 1. "
+        "120 of 180 cells did not run, and nothing was measured on a GPU."
     )
 
 
@@ -185,10 +185,10 @@ def test_a_suite_that_always_fails_has_a_rule_for_each_test(tmp_path):
         old, *others = result["tests"]
         return result | {"tests": [old.model_copy(update={"cause": "nan"}), *others]}
 
-    assert summaries(table_of(tmp_path, result_of))["c"].sentences == (
-        "Fails in all 180 cells: unknown or nan.",
-        "t.py::a and 1 more test fail exactly when numpy is 2.0 or newer.",
-        "t.py::old fails wherever it ran.",
+    assert summaries(table_of(tmp_path, result_of))["c"].text == (
+        "Fails in all 180 cells: unknown or nan. "
+        "t.py::a and 1 more test fail exactly when numpy is 2.0 or newer. "
+        "t.py::old fails wherever it ran."
     )
 
 
@@ -300,6 +300,6 @@ def test_cells_that_disagree_with_no_reference_neither_pass_nor_blame_one(tmp_pa
     table = table_of(tmp_path, lambda keys: {}, matrix)
     old, new = (replace(row, divergence=Divergence(verdict="no-reference")) for row in table.rows)
     new = replace(new, differs_from=old.cell.id)
-    sentence = summaries(replace(table, rows=[old, new]))["c"].sentences[0]
-    assert sentence == "Gives other numbers exactly when numpy is 2.0."
-    assert (cell_text(old), cell_text(new)) == ("pass no-ref", "diverged no-ref")
+    sentence = summaries(replace(table, rows=[old, new]))["c"].first
+    assert sentence == "Diverges from other cells exactly when numpy is 2.0."
+    assert (CellView(old).text, CellView(new).text) == ("pass no-ref", "diverged no-ref")

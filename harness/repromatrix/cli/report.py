@@ -17,13 +17,13 @@ from repromatrix.cli.options import (
     open_store,
 )
 from repromatrix.errors import UsageError
-from repromatrix.report import terminal
-from repromatrix.report.page.publish import is_free, publish
 from repromatrix.results.history import with_history
 from repromatrix.results.merge import MatrixStore
 from repromatrix.results.table import Table, load_table
-from repromatrix.store.runs import PAGE
+from repromatrix.store.runs import PAGE, files_of
 
+_GENERATOR_TAG = b'<meta name="generator" content="repromatrix">'
+# A format's module is imported only when it is written, since each takes some time.
 _RENDERERS = {
     "json": "as_json:render",
     "markdown": "markdown:render",
@@ -80,6 +80,7 @@ def command(
 
 
 def emit(table: Table, format: str, output: Path | None) -> None:
+    """Write the table to `output`, or else to standard output."""
     if output is None:
         if format.startswith(("html", "junit")) and isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # the encoding they declare
@@ -87,6 +88,8 @@ def emit(table: Table, format: str, output: Path | None) -> None:
         return
     try:
         if format == "html":
+            from repromatrix.report.page.render import publish
+
             if (page := output / PAGE).is_file() and not is_free(page):
                 raise UsageError(
                     f"-o {output}: the page would replace {page}, which repromatrix did not write. "
@@ -101,8 +104,18 @@ def emit(table: Table, format: str, output: Path | None) -> None:
         raise UsageError(f"-o {output}: {error.strerror}. Name a file to write.") from None
 
 
+def is_free(page: Path) -> bool:
+    """Whether publishing there would replace nothing but an earlier page of ours."""
+    if not page.exists():
+        return not any(path.exists() for path in files_of(page))
+    with page.open("rb") as file:
+        return _GENERATOR_TAG in file.read(1024)
+
+
 def _write(table: Table, format: str, file: TextIO) -> None:
     if format == "terminal":
+        from repromatrix.report import terminal
+
         terminal.show(table, console_for(file))
     else:
         file.write(pkgutil.resolve_name(f"repromatrix.report.{_RENDERERS[format]}")(table))

@@ -3,15 +3,14 @@
 import csv
 import io
 import re
-from typing import Any
 
-from repromatrix.report.as_json import cell_document
-from repromatrix.report.suites import tally
+from repromatrix.report.as_json import Simulation, cell_document
+from repromatrix.report.words import tally
 from repromatrix.results.table import Row, Table
 from repromatrix.util.text import one_line
 
-_PLAIN = ("id", "case", "stack", "target", "status", "cause", "expected", "evidence")
-_LAST = ("seconds", "emulated", "reused_from", "log", "reproduce", "exception", "advice")
+_FIRST = ("id", "case", "stack", "target", "status", "cause", "expected", "evidence")
+_NEXT = ("seconds", "emulated", "reused_from", "log", "reproduce", "exception", "advice")
 _NESTED = {
     "divergence": ("verdict", "rel_l2", "max_abs", "first", "reference"),
     "prediction": ("outcome", "reason"),
@@ -19,32 +18,33 @@ _NESTED = {
     "on_cpu": ("status", "cause"),
     "change": ("kind", "failing_tests", "fixed_tests"),
     "observed": ("python", "cuda", "driver", "gpu", "gpu_used", "cpu", "backend", "time"),
-    "simulation": (
-        *("outcome", "evidence", "advice", "hardware", "peak_gpu_bytes"),
-        *("peak_gpu_bytes_by_card", "read_computed_values", "log"),
-    ),
+    "simulation": tuple(Simulation.model_fields),
 }
 
 
 def render(table: Table) -> str:
     rows = [_flat(table, row) for row in table.rows]
-    columns = list(dict.fromkeys(["run", *_PLAIN, *(column for row in rows for column in row)]))
+    columns: dict[str, object] = dict.fromkeys(["run", *_FIRST])
+    for row in rows:
+        columns |= row
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_field, columns))
-    writer.writerows([_field(row.get(column)) for column in columns] for row in rows)
+    for row in rows:
+        writer.writerow(_field(row.get(column)) for column in columns)
     return text.getvalue()
 
 
-def _flat(table: Table, row: Row) -> dict[str, Any]:
+def _flat(table: Table, row: Row) -> dict[str, object]:
     cell = cell_document(table, row)
-    flat = {"run": table.run} | {name: cell[name] for name in (*_PLAIN, *_LAST)}
-    for group, names in _NESTED.items():
-        flat |= {f"{group}.{name}": (cell[group] or {}).get(name) for name in names}
-    for group in ("axes", "metrics"):
-        flat |= {f"{group}.{name}": value for name, value in cell[group].items()}
-    if row.result.tests:
-        flat |= {f"tests.{outcome}": n for outcome, n in tally(row.result.tests).items()}
+    cell["tests"] = tally(row.result.tests) if row.result.tests else {}
+    flat: dict[str, object] = {"run": table.run}
+    for name in _FIRST + _NEXT:
+        flat[name] = cell[name]
+    for group in (*_NESTED, "axes", "metrics", "tests", "checks"):
+        values = cell[group] or {}
+        for name in _NESTED.get(group, values):
+            flat[f"{group}.{name}"] = values.get(name)
     return flat
 
 

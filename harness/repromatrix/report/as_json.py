@@ -1,4 +1,7 @@
-"""The table as the JSON that programs read, and its schema. docs/formats.md has each field."""
+"""The table as the JSON that programs read, and its schema. docs/formats.md has each field.
+
+The models define both. Their names are published, as the keys of the schema's $defs.
+"""
 
 import json
 from typing import Any, Literal
@@ -8,104 +11,27 @@ from pydantic import Field
 from repromatrix.model import (
     Cause,
     Change,
+    ComparisonCause,
     Divergence,
     FrozenModel,
     Observed,
     Prediction,
     PytestOutcome,
-    PytestResult,
     Selector,
     Status,
     Verdict,
 )
-from repromatrix.report import simulations
-from repromatrix.report.suites import outcome_of
-from repromatrix.report.summaries import CaseSummary, summaries
+from repromatrix.report import words
+from repromatrix.report.cell_view import simulation_disagreement
+from repromatrix.report.summaries import summaries
 from repromatrix.results.table import Row, Table
 
 FORMAT = 1
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 
-def cell_document(table: Table, row: Row) -> dict[str, Any]:
-    result, change = row.result, table.latest_change(row)
-    notes = row.check.note, row.check.suggestion, simulations.disagreement(row), *result.notes
-    return {
-        "id": row.cell.id,
-        "case": row.cell.case,
-        "stack": row.stack,
-        "target": row.cell.target,
-        "axes": row.axes,
-        "status": result.status,
-        "cause": result.cause,
-        "evidence": result.evidence,
-        "expected": row.check.expected,
-        "exception": result.exception,
-        "advice": row.advice,
-        "expectation": row.expectation and row.expectation.model_dump(include={"cause", "note"}),
-        "on_cpu": row.on_cpu and _twin_document(row.on_cpu),
-        "divergence": row.divergence and row.divergence.model_dump(mode="json"),
-        "prediction": row.prediction and row.prediction.model_dump(),
-        "simulation": _simulation_document(row),
-        "change": change and change.model_dump(mode="json"),
-        "emulated": result.emulated,
-        "reused_from": result.reused_from,
-        "notes": list(filter(None, notes)),
-        "observed": result.observed.model_dump(),
-        "seconds": result.seconds,
-        "metrics": result.metrics,
-        "tests": list(map(_test_document, result.tests)),
-        "log": None if row.simulation else result.log,
-        "reproduce": row.reproduce,
-    }
-
-
-def _simulation_document(row: Row) -> dict[str, Any] | None:
-    simulation = row.simulation
-    if simulation is None:
-        return None
-    return {
-        "outcome": simulation.outcome,
-        "evidence": simulation.evidence,
-        "advice": simulations.advice_of(simulation),
-        "hardware": simulation.hardware,
-        "peak_gpu_bytes": simulations.peak_of(simulation),
-        "peak_gpu_bytes_by_card": list(simulation.peak_gpu_bytes_by_card),
-        "read_computed_values": simulation.read_computed_values,
-        "log": row.result.log,
-    }
-
-
-def _twin_document(row: Row) -> dict[str, Any]:
-    outcome = {"status": row.result.status, "cause": row.result.cause}
-    return {"id": row.cell.id, **outcome, "verdict": row.divergence and row.divergence.verdict}
-
-
-def _summary_document(summary: CaseSummary) -> dict[str, Any]:
-    rule = None if summary.fails_when is None else list(map(_selector_document, summary.fails_when))
-    return {"case": summary.case, "text": summary.text, "fails_when": rule}
-
-
-def _selector_document(selector: Selector) -> dict[str, Any]:
-    return {term.name: term.values if term.values[1:] else term.values[0] for term in selector}
-
-
-def _test_document(test: PytestResult) -> dict[str, Any]:
-    why = {"cause": test.cause, "message": test.evidence}
-    return {"id": test.id, "status": test.status, "outcome": outcome_of(test), **why}
-
-
-def render(table: Table) -> str:
-    """A line for each cell: indenting would take several times the time and the memory."""
-    cells = ",\n".join(json.dumps(cell_document(table, row)) for row in table.rows)
-    cases = ",\n".join(json.dumps(_summary_document(s)) for s in summaries(table).values())
-    head = f'"format": {FORMAT}, "run": {json.dumps(table.run)}'
-    return f'{{{head}, "summaries": [\n{cases}\n], "cells": [\n{cells}\n]}}\n'
-
-
-# These classes' names are published, as the keys of the schema's $defs.
 class Test(FrozenModel):
-    """Describes one test of a pytest cell."""
+    """One test of a pytest cell."""
 
     id: str
     status: Literal["pass", "fail", "skip"]
@@ -115,14 +41,14 @@ class Test(FrozenModel):
 
 
 class Expectation(FrozenModel):
-    """Describes the `expect` entry that matches a cell. It is never a measurement."""
+    """The `expect` entry that matches a cell. It is never a measurement."""
 
-    cause: Cause | Literal["diverged"]
+    cause: Cause | ComparisonCause
     note: str | None
 
 
 class OnCpu(FrozenModel):
-    """Describes what the same stack did on a CPU."""
+    """What the same stack did on a CPU."""
 
     id: str
     status: Status
@@ -131,7 +57,7 @@ class OnCpu(FrozenModel):
 
 
 class Simulation(FrozenModel):
-    """Describes what a GPU cell did on simulated cards. It is never a measurement."""
+    """What a GPU cell did on simulated cards. It is never a measurement."""
 
     outcome: Cause | Literal["runs", "not-covered"]
     evidence: str
@@ -144,7 +70,7 @@ class Simulation(FrozenModel):
 
 
 class Summary(FrozenModel):
-    """Says what one case does."""
+    """What one case does."""
 
     case: str
     text: str
@@ -155,7 +81,7 @@ class Summary(FrozenModel):
 
 
 class Cell(FrozenModel):
-    """Describes one cell of the table."""
+    """One cell of the table."""
 
     id: str = Field(description="The same across runs and hosts.")
     case: str
@@ -165,11 +91,12 @@ class Cell(FrozenModel):
     status: Status
     cause: Cause | None = Field(description="Null unless the status is fail or flaky.")
     evidence: str | None
-    exception: str | None = Field(description="The class of the fatal exception.")
-    advice: str | None
     expected: bool | None = Field(
         description="Null if the cell did not run, unless its simulation contradicts `expect`."
     )
+    exception: str | None = Field(description="The class of the fatal exception.")
+    advice: str | None
+    checks: dict[str, bool | None] = Field(description="Whether each passed. Null if not made.")
     expectation: Expectation | None
     on_cpu: OnCpu | None = Field(description="Only for a GPU cell that did not run.")
     divergence: Divergence | None
@@ -181,14 +108,14 @@ class Cell(FrozenModel):
     notes: list[str]
     observed: Observed
     seconds: float | None
-    metrics: dict[str, float | str]
+    metrics: dict[str, float | int | str]
     tests: list[Test]
     log: str | None = Field(description="A path under the results folder.")
     reproduce: str
 
 
 class Results(FrozenModel):
-    """Describes the table of a repromatrix run. Fields may be added within a format."""
+    """The table of a repromatrix run. Fields may be added within a format."""
 
     format: Literal[1]
     run: str
@@ -196,5 +123,52 @@ class Results(FrozenModel):
     cells: list[Cell]
 
 
+def render(table: Table) -> str:
+    """A line for each cell: indenting would take several times the time and the memory."""
+    lines = []
+    for case, summary in summaries(table).items():
+        rule = None if summary.fails_when is None else list(map(_selector, summary.fails_when))
+        lines.append(
+            json.dumps(Summary(case=case, text=summary.text, fails_when=rule).model_dump())
+        )
+    cases = ",\n".join(lines)
+    cells = ",\n".join(json.dumps(cell_document(table, row)) for row in table.rows)
+    head = f'"format": {FORMAT}, "run": {json.dumps(table.run)}'
+    return f'{{{head}, "summaries": [\n{cases}\n], "cells": [\n{cells}\n]}}\n'
+
+
 def render_schema() -> str:
     return json.dumps({"$schema": DIALECT} | Results.model_json_schema(), indent=1) + "\n"
+
+
+def cell_document(table: Table, row: Row) -> dict[str, Any]:
+    """A field that is not set here is that of the same name in the cell, its result or its row."""
+    result, judgement = row.result, row.judgement
+    notes = judgement.note, judgement.suggestion, simulation_disagreement(row), *result.notes
+    fields = vars(row.cell) | vars(result) | vars(row)
+    fields.update(
+        expected=judgement.expected,
+        advice=row.advice,
+        checks={check.name: check.passed for check in row.checks},
+        change=table.latest_change(row),
+        notes=list(filter(None, notes)),
+        tests=[],
+    )
+    for test in result.tests:
+        outcome = words.outcome_of(test)
+        fields["tests"].append(vars(test) | {"outcome": outcome, "message": test.evidence})
+    if twin := row.on_cpu:
+        verdict = twin.divergence.verdict if twin.divergence else None
+        fields["on_cpu"] = vars(twin.result) | {"id": twin.cell.id, "verdict": verdict}
+    if simulation := row.simulation:
+        fields["log"] = None
+        fields["simulation"] = vars(simulation) | {
+            "advice": words.simulated_advice(simulation),
+            "peak_gpu_bytes": words.peak_bytes(simulation) or None,
+            "log": result.log,
+        }
+    return Cell.model_validate(fields, from_attributes=True).model_dump(mode="json")
+
+
+def _selector(selector: Selector) -> dict[str, Any]:
+    return {term.name: term.values if len(term.values) > 1 else term.values[0] for term in selector}

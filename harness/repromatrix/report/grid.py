@@ -1,115 +1,264 @@
-"""A case's cells as a grid: variants and params down, targets across."""
+"""A case's cells as a grid, and a pytest case's tests as a second grid against those cells."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from more_itertools import map_reduce
 
-from repromatrix.model import Case
+from repromatrix.report.words import outcome_of, tally_text
 from repromatrix.results.table import Row, Table
-from repromatrix.util.text import one_line
+from repromatrix.util.text import count, one_line
 
-_DROPPED_FIRST = ("as_of", "python", "cuda")
+ABSENT = "absent"  # the outcome of a test that the cell did not collect
 
+_FOLLOWERS = ("as_of", "python", "cuda")  # keys that usually change along with a package
+# pytest reports a module that it skips or cannot import, and none of the tests in it.
+_OUTCOME_IN_MODULE = {"skipped": "skipped", "error": "not-run"}
+_MOST_COLUMNS, _MOST_CELLS_NAMED, _MOST_REASONS, _MOST_EXAMPLES = 24, 3, 5, 5
+_LONGEST_ID = 160
 
-@dataclass(frozen=True)
-class GridLine:
-    """Holds one line of a grid, with a cell for each target."""
-
-    labels: list[str]
-    cells: dict[str, Row]  # by target
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Holds one case's cells, laid out for any format to draw."""
-
-    case: Case
-    headers: list[str]
-    targets: list[str]
-    lines: list[GridLine]
-    captions: list[str]  # the keys that have no column
+Pair = tuple[str, str]  # a key and its value
+Outcomes = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class _Draft:
-    """Holds a line of a grid whose labels are not chosen yet."""
+def spell(pairs: Iterable[Pair], without: Collection[Pair] = ()) -> str:
+    return one_line(", ".join(" ".join(pair) for pair in pairs if pair not in without))
 
+
+def shared_pairs(each: Iterable[Iterable[Pair]]) -> set[Pair]:
+    """Return the pairs that all have, and that therefore tell none from another."""
+    return set.intersection(*map(set, each))
+
+
+def place_of(row: Row, without: Collection[Pair] = ()) -> str:
+    return spell([(f"{row.stack} on", row.cell.target), *row.axes.items()], without)
+
+
+def rows_by_case(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    return map_reduce(rows, lambda row: row.cell.case)
+
+
+@dataclass
+class Line:
     stack: str
     axes: dict[str, str]
-    cells: dict[str, Row]
+    cells: dict[str, Row]  # by target
+    labels: list[str] = field(default_factory=list)  # one under each of the grid's headers
+
+
+class Grid:
+    """One case's cells: a line for each variant and set of params, a column for each target."""
+
+    def __init__(self, table: Table, rows: list[Row]) -> None:
+        self.case = table.plan.cases[rows[0].cell.case]
+        used = {row.cell.target for row in rows}
+        self.targets = [target for target in table.plan.targets if target in used]
+        self.lines = _lines_of(rows)
+        self.rows: list[Row] = []
+        for line in self.lines:
+            self.rows += line.cells.values()
+
+        stacks = map_reduce(self.lines, lambda line: line.stack)
+        keys = sorted(_telling_keys(stacks.values()), key=lambda key: key in rows[0].cell.params)
+        names_stack = len(stacks) > 1 or not keys
+        self.headers = ["stack", *keys] if names_stack else keys
+
+        # A key with no column is in its stack's caption, and in a footnote where a line differs.
+        self.captions = []
+        usual = {}
+        for stack, lines in stacks.items():
+            usual[stack] = _other_axes(lines[0], keys)
+            if usual[stack]:
+                self.captions.append(f"{stack}: {spell(usual[stack])}")
+        footnotes: dict[str, int] = {}
+        for line in self.lines:
+            line.labels = [one_line(line.axes.get(key, "")) for key in keys]
+            if names_stack:
+                line.labels.insert(0, line.stack)
+            if unusual := spell(_other_axes(line, keys), without=usual[line.stack]):
+                line.labels[0] += f" [{footnotes.setdefault(unusual, len(footnotes) + 1)}]"
+        for text, number in footnotes.items():
+            self.captions.append(f"[{number}] with {text}")
 
 
 def grids(table: Table) -> list[Grid]:
-    by_case = map_reduce(table.rows, lambda row: row.cell.case)
-    return [_grid(table, name, rows) for name, rows in by_case.items()]
+    return [Grid(table, rows) for rows in rows_by_case(table.rows).values()]
 
 
-def spell(axes: Iterable[tuple[str, str]]) -> str:
-    return one_line(", ".join(f"{key} {text}" for key, text in axes))
+def _other_axes(line: Line, keys: Collection[str]) -> list[Pair]:
+    return [(key, text) for key, text in line.axes.items() if key not in keys]
 
 
-def _grid(table: Table, case: str, rows: list[Row]) -> Grid:
-    lines = map_reduce(rows, lambda row: (row.cell.variant, repr(row.cell.params)))
-    points = _fold_cpu_twins({row.cell.target: row for row in line} for line in lines.values())
-    stacks = map_reduce(points, lambda point: point.stack, lambda point: point.axes)
-    columns = sorted(_columns(stacks.values()), key=lambda key: key in rows[0].cell.params)
-
-    captions, usual = [], {}
-    for stack, (axes, *_) in stacks.items():
-        usual[stack] = {key: text for key, text in axes.items() if key not in columns}
-        if usual[stack]:
-            captions.append(f"{stack}: {spell(usual[stack].items())}")
-    with_stack = len(stacks) > 1 or not columns
-    footnotes: dict[str, int] = {}
-    built = []
-    for point in points:
-        labels = [point.stack] * with_stack + [one_line(point.axes.get(c, "")) for c in columns]
-        others = [(key, text) for key, text in point.axes.items() if key not in columns]
-        if unusual := spell(pair for pair in others if pair not in usual[point.stack].items()):
-            labels[0] += f" [{footnotes.setdefault(unusual, len(footnotes) + 1)}]"
-        built.append(GridLine(labels, point.cells))
-    captions += [f"[{number}] with {text}" for text, number in footnotes.items()]
-    used = {row.cell.target for row in rows}
-    targets = [target for target in table.plan.targets if target in used]
-    return Grid(table.plan.cases[case], ["stack"] * with_stack + columns, targets, built, captions)
-
-
-def _fold_cpu_twins(lines: Iterable[dict[str, Row]]) -> list[_Draft]:
+def _lines_of(rows: list[Row]) -> list[Line]:
     """Put a CPU build and its only GPU build on one line, since their targets differ."""
-    alike: dict[tuple[str, str], list[_Draft]] = {}
-    for cells in lines:
-        first = next(iter(cells.values()))
-        rest = {key: text for key, text in first.axes.items() if key != "cuda"}
-        twins = alike.setdefault((first.stack, repr(rest)), [])
-        twins.append(_Draft(first.stack, first.axes, cells))
-    points = []
-    for twins in alike.values():
-        builds = [twin.axes.get("cuda") for twin in twins]
-        if len(twins) == 2 and builds.count("none") == 1 and all(builds):
-            both = {"cuda": " or ".join(map(str, builds))}
-            twins = [_Draft(twins[0].stack, twins[0].axes | both, twins[0].cells | twins[1].cells)]
-        points += twins
-    return points
+    builds: dict[object, list[Line]] = {}  # lines that differ in `cuda` alone
+    for cells in map_reduce(rows, lambda row: (row.cell.variant, repr(row.cell.params))).values():
+        line = Line(cells[0].stack, cells[0].axes, {row.cell.target: row for row in cells})
+        builds.setdefault((line.stack, *_other_axes(line, ["cuda"])), []).append(line)
+
+    lines = []
+    for alike in builds.values():
+        cudas = [line.axes.get("cuda", "") for line in alike]
+        if len(alike) == 2 and cudas.count("none") == 1 and all(cudas):
+            first, second = alike
+            axes = first.axes | {"cuda": " or ".join(cudas)}
+            lines.append(Line(first.stack, axes, first.cells | second.cells))
+        else:
+            lines += alike
+    return lines
 
 
-def _columns(stacks: Iterable[Sequence[dict[str, str]]]) -> list[str]:
+def _telling_keys(stacks: Iterable[list[Line]]) -> list[str]:
     """Choose the fewest keys that tell each stack's lines apart, to keep the grid narrow."""
-    columns: list[str] = []
-    for points in stacks:
-        keys = list(dict.fromkeys(key for point in points for key in point))
-        kept = list(keys)
-        # `as_of`, `python` and `cuda` usually change along with a package, so drop them first.
-        ordered = sorted(
-            keys, key=lambda k: (k in columns, k not in _DROPPED_FIRST, -keys.index(k))
-        )
-        for key in ordered:
-            fewer = [other for other in kept if other != key]
-            if _distinct(points, fewer) == _distinct(points, keys):
-                kept = fewer
-        columns += [key for key in kept if key not in columns]
-    return columns
+    chosen: dict[str, str] = {}
+    for lines in stacks:
+        kept: dict[str, str] = {}
+        for line in lines:
+            kept |= line.axes
+        distinct = _count_distinct(lines, kept.keys())
+        last_first = reversed(kept)
+        for key in sorted(last_first, key=lambda key: (key in chosen, key not in _FOLLOWERS)):
+            if _count_distinct(lines, kept.keys() - {key}) == distinct:
+                del kept[key]
+        chosen |= kept
+    return list(chosen)
 
 
-def _distinct(points: Sequence[dict[str, str]], keys: list[str]) -> int:
-    return len({tuple(point.get(key) for key in keys) for point in points})
+def _count_distinct(lines: list[Line], keys: Collection[str]) -> int:
+    return len({tuple(map(line.axes.get, keys)) for line in lines})
+
+
+class SuiteGrid:
+    """A pytest case's tests against its cells. It is empty for any other case."""
+
+    def __init__(self, grid: Grid, most_apart: int = 0) -> None:
+        """Among more than `most_apart` cells, those with the same outcomes share a column."""
+        self.rows = [row for row in grid.rows if row.result.tests]
+        self.labels = _suite_labels(grid)
+        ids: dict[str, None] = {}
+        for row in self.rows:
+            ids |= {test.id: None for test in row.result.tests}
+
+        self.columns: list[list[str]] = []  # the ids of each one's cells
+        by_column: list[Outcomes] = []
+        for row in self.rows:
+            outcomes = _outcomes_in(row, ids)
+            if len(self.rows) > most_apart and outcomes in by_column:
+                self.columns[by_column.index(outcomes)].append(row.cell.id)
+            else:
+                self.columns.append([row.cell.id])
+                by_column.append(outcomes)
+
+        self.tests_by_outcomes: dict[Outcomes, list[str]] = {}
+        for test_id, outcomes in zip(ids, zip(*by_column, strict=True), strict=True):
+            self.tests_by_outcomes.setdefault(outcomes, []).append(test_id)
+
+
+def differ(outcomes: Outcomes) -> bool:
+    return len(set(outcomes)) > 1
+
+
+def none_fail(outcomes: Outcomes) -> bool:
+    return "failed" not in outcomes and "error" not in outcomes
+
+
+def _suite_labels(grid: Grid) -> dict[str, str]:
+    """Label each cell that has tests by what tells it from the others, in the grid's terms."""
+    pairs = {}
+    for line in grid.lines:
+        labels = [pair for pair in zip(grid.headers, line.labels, strict=True) if pair[1]]
+        for target, row in line.cells.items():
+            if row.result.tests:
+                pairs[row.cell.id] = [*labels, ("on", target)]
+    shared = shared_pairs(pairs.values()) if pairs else set()
+    return {cell: spell(own, shared) for cell, own in pairs.items()}
+
+
+def _outcomes_in(row: Row, ids: Iterable[str]) -> Outcomes:
+    own: dict[str, str] = {test.id: outcome_of(test) for test in row.result.tests}
+    outcomes = []
+    for test_id in ids:
+        if test_id in own:
+            outcomes.append(own[test_id])
+        else:
+            module = test_id.partition("::")[0]
+            outcomes.append(_OUTCOME_IN_MODULE.get(own.get(module, ""), ABSENT))
+    return tuple(outcomes)
+
+
+@dataclass
+class DifferingTests:
+    """As much of a suite's grid as the terminal and Markdown show."""
+
+    summary: str
+    headers: list[str] = field(default_factory=list)
+    lines: list[tuple[str, Outcomes]] = field(default_factory=list)  # each with its label
+    captions: list[str] = field(default_factory=list)
+
+
+def differing_tests(grid: Grid, most_lines: int) -> DifferingTests | None:
+    """Return None if no cell of the case has tests."""
+    suite = SuiteGrid(grid)
+    if not suite.rows:
+        return None
+    groups, differing = [], set()
+    for outcomes in sorted(filter(differ, suite.tests_by_outcomes), key=none_fail):
+        groups.append((outcomes[:_MOST_COLUMNS], suite.tests_by_outcomes[outcomes]))
+        differing.update(suite.tests_by_outcomes[outcomes])
+    same = tally_text(test for test in suite.rows[0].result.tests if test.id not in differing)
+    if not differing:
+        return DifferingTests(f"Tests{', alike in every cell' if suite.rows[1:] else ''}: {same}.")
+
+    total = sum(map(len, suite.tests_by_outcomes.values()))
+    shown = DifferingTests(f"Tests that differ between cells: {len(differing):,} of {total:,}.")
+    if same:
+        shown.summary += f" The others: {same}."
+    for cells in suite.columns[:_MOST_COLUMNS]:
+        names = [suite.labels[cell] for cell in cells[:_MOST_CELLS_NAMED]]
+        if others := len(cells) - len(names):
+            names.append(f"and {count(others, 'more cell')}")
+        shown.headers.append("; ".join(names))
+    shown.lines, hidden_tests = _example_lines(groups, most_lines)
+    shown.captions = _skip_reasons(suite.rows, differing)
+
+    hidden = {"test": hidden_tests, "cell": sum(map(len, suite.columns[_MOST_COLUMNS:]))}
+    if more := " and ".join(count(number, noun) for noun, number in hidden.items() if number):
+        shown.captions.append(f"Not shown: {more}. `report --json` has them all.")
+    return shown
+
+
+def _example_lines(
+    groups: Sequence[tuple[Outcomes, list[str]]], most: int
+) -> tuple[list[tuple[str, Outcomes]], int]:
+    """Return lines for groups of tests that did the same, and how many tests none stands for."""
+    # Each group gets the same share of the lines, so that a large one cannot hide a small one.
+    share = most
+    while share > 2 and sum(min(len(tests), share) for _, tests in groups) > most:
+        share -= 1
+    lines: list[tuple[str, Outcomes]] = []
+    hidden = 0
+    for outcomes, tests in groups:
+        if len(lines) >= most:
+            hidden += len(tests)
+            continue
+        named = tests if len(tests) <= share else tests[: min(share - 1, _MOST_EXAMPLES)]
+        for test_id in named:
+            label = one_line(test_id)
+            if len(label) > _LONGEST_ID:
+                label = f"{label[: _LONGEST_ID - 43]}...{label[-40:]}"
+            lines.append((label, outcomes))
+        if others := len(tests) - len(named):
+            lines.append((f"and {others:,} more like it", outcomes))
+    return lines, hidden
+
+
+def _skip_reasons(rows: list[Row], differing: set[str]) -> list[str]:
+    """Say why tests were skipped in some cells. Failures have their own section."""
+    skips = {}
+    for row in rows:
+        for test in row.result.tests:
+            if test.outcome == "skipped" and test.evidence and test.id in differing:
+                skips[test.id, test.evidence] = test.evidence
+    reasons = Counter(skips.values()).most_common(_MOST_REASONS)
+    return [one_line(f"skipped ({number:,}): {reason}") for reason, number in reasons]

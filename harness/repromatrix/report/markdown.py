@@ -1,90 +1,95 @@
 """The table as GitHub-flavoured Markdown. All text from users is escaped."""
 
+import html
 import re
 from collections.abc import Iterable, Iterator
 
-from repromatrix.report import wording
-from repromatrix.report.case_notes import case_notes
-from repromatrix.report.grid import Grid, grids
-from repromatrix.report.remarks import remarks
-from repromatrix.report.suites import suite_grid
-from repromatrix.report.summaries import CaseSummary, summaries
+from repromatrix.report import cell_view, remarks
+from repromatrix.report.grid import Grid, differing_tests, grids, place_of
+from repromatrix.report.summaries import CaseSummary, case_notes, summaries
 from repromatrix.results.table import Row, Table
-from repromatrix.util.text import one_line
+from repromatrix.util.text import first_few, one_line
 
 _MOST_TESTS, _MOST_EARLIER_CHANGES = 100, 30
 
 
 def render(table: Table) -> str:
-    blocks = ["# Compatibility table", escape(wording.provenance(table))]
-    blocks.append(_bullets(escape(remark.text) for remark in remarks(table)))
+    blocks = ["# Compatibility table", escape(remarks.provenance(table))]
+    blocks.append(_bullets(text for _, text in remarks.remarks(table)))
     blocks += _history(table)
-    opening = summaries(table)
+    summary_of = summaries(table)
     for grid in grids(table):
-        blocks += _case(grid, opening[grid.case.name])
-    blocks.append(escape(wording.legend(table)))
-    if details := list(wording.details(table)):
+        blocks += _case(grid, summary_of[grid.case.name])
+    blocks.append(escape(cell_view.legend(table)))
+    if cells := list(cell_view.cells_to_look_at(table)):
         blocks.append("## Cells to look at")
-    for detail in details:
-        facts = (f"{label}: {_code(text)}" for label, text in detail.facts)
-        blocks += [f"### {escape(detail.heading)}", escape(detail.place), _bullets(facts)]
+    for heading, row in cells:
+        facts = [f"- {label}: {_code(text)}" for label, text in cell_view.facts_of(table, row)]
+        blocks += [f"### {escape(heading)}", escape(place_of(row)), "\n".join(facts)]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def _history(table: Table) -> Iterator[str]:
-    latest = wording.latest_changes(table)
-    earlier = wording.earlier_changes(table, _MOST_EARLIER_CHANGES)
+    latest, earlier = [], []
+    for entry in remarks.history(table):
+        if entry.change.run == table.run:
+            latest.append(entry.text)
+        else:
+            earlier.append(f"{entry.change.started[:10]}, {entry.text}")
     if latest or earlier:
-        yield f"## {wording.history_heading(table)}"
-        yield _bullets(map(escape, latest))
+        yield f"## {remarks.history_heading(table)}"
+        yield _bullets(latest)
     if earlier:
         yield "Changes in earlier runs:"
-        yield _bullets(map(escape, earlier))
+        yield _bullets(first_few(earlier, _MOST_EARLIER_CHANGES))
 
 
 def _case(grid: Grid, summary: CaseSummary) -> Iterator[str]:
     yield f"## {escape(grid.case.name)}"
-    source = one_line(grid.case.source or "")
-    link = f"<{source}>" if re.fullmatch(r"https?://[^\s<>]+", source) else escape(source)
-    yield " ".join(filter(None, (escape(grid.case.title or ""), link and f"({link})")))
+    title = escape(grid.case.title or "")
+    if source := one_line(grid.case.source or ""):
+        link = f"<{source}>" if re.fullmatch(r"https?://[^\s<>]+", source) else escape(source)
+        title += f" ({link})"
+    yield title.strip()
     yield escape(summary.text)
-    headers = [escape(header) for header in (*grid.headers, *grid.targets)]
-    rows = [headers]
+
+    rows = [list(map(escape, grid.headers + grid.targets))]
     for line in grid.lines:
-        rows.append([*map(escape, line.labels), *(_cell(line.cells.get(t)) for t in grid.targets)])
+        cells = [_cell(line.cells.get(target)) for target in grid.targets]
+        rows.append([*map(escape, line.labels), *cells])
     yield pipe_table(rows)
-    yield _bullets(map(escape, (*grid.captions, *case_notes(grid))))
-    if tests := suite_grid(grid, _MOST_TESTS):
+    yield _bullets([*grid.captions, *case_notes(grid.rows)])
+
+    if tests := differing_tests(grid, _MOST_TESTS):
         yield escape(tests.summary)
-        if tests.lines:
-            lines = ([escape(line.label), *line.outcomes] for line in tests.lines)
-            yield pipe_table([["test", *map(escape, tests.columns)], *lines])
-        yield _bullets(map(escape, tests.captions))
-
-
-def pipe_table(rows: list[list[str]]) -> str:
-    ruled = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-    return "\n".join(f"| {' | '.join(row)} |" for row in ruled)
+        if lines := [[escape(label), *outcomes] for label, outcomes in tests.lines]:
+            yield pipe_table([["test", *map(escape, tests.headers)], *lines])
+        yield _bullets(tests.captions)
 
 
 def _cell(row: Row | None) -> str:
     if row is None:
         return ""
-    text = escape(wording.cell_text(row))
-    if row.check.expected is False or row.result.status == "error":
+    view = cell_view.CellView(row)
+    text = escape(view.text)
+    if row.is_unexpected or row.result.status == "error":
         return f"**{text}**"
-    return f"*{text}*" if row.check.expected is None else text
+    return text if view.mark.basis == "measured" else f"*{text}*"
+
+
+def pipe_table(rows: list[list[str]]) -> str:
+    header, *body = rows
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body])
 
 
 def _bullets(items: Iterable[str]) -> str:
-    return "\n".join(f"- {item}" for item in items)
+    return "\n".join(f"- {escape(item)}" for item in items)
 
 
 def escape(text: str) -> str:
     # An underscore inside a word is plain, and most names have one.
     special = r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]"
-    text = re.sub(special, r"\\\g<0>", one_line(text))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return html.escape(re.sub(special, r"\\\g<0>", one_line(text)), quote=False)
 
 
 def _code(text: str) -> str:

@@ -1,152 +1,200 @@
-"""The sentences about a whole run: its counts, and what was not measured or not as expected."""
+"""What is said of a whole run: its counts, what it did not measure, and what changed."""
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from itertools import zip_longest
+from typing import Literal, NamedTuple
 
-from more_itertools import map_reduce
+from more_itertools import map_reduce, unique_everseen
 
 from repromatrix.hardware import gpus
-from repromatrix.model import STATUSES
-from repromatrix.report.plain_words import PREDICTIONS
-from repromatrix.report.simulations import outcome_word
-from repromatrix.report.wording import ignored_text, is_mispredicted, is_only_predicted
-from repromatrix.results.table import Table, simulating_command
+from repromatrix.model import COMPARISON_CAUSES, STATUSES, Change
+from repromatrix.report import words
+from repromatrix.report.cell_view import is_mispredicted, only_predicted
+from repromatrix.report.grid import Pair, place_of, rows_by_case, shared_pairs
+from repromatrix.results.table import Row, Table, simulating_command
 from repromatrix.util.text import count, list_some, one_line
 
-
-@dataclass(frozen=True)
-class Remark:
-    """Holds one sentence about a run. The page opens with the headlines and the alarms."""
-
-    text: str
-    kind: Literal["headline", "alarm", "detail"] = "detail"
-    has_command: bool = False  # which must stay on one line, to be copied
+# The page opens with the headlines and the alarms. A command stays on one line, to be copied.
+Remark = tuple[Literal["headline", "alarm", "detail", "command"], str]
 
 
-def remarks(table: Table) -> list[Remark]:
-    found = (
-        Remark(_counts(table), "headline"),
-        *map(Remark, _notes(table)),
-        *map(Remark, _about_outputs(table)),
-        *(Remark(text, "headline") for text in _about_gpus(table)),
-        *_against_expectations(table),
-        *_about_simulations(table),
-        *map(Remark, _not_measured(table)),
-        *_how_to_simulate(table),
-        *(Remark(f"Incomplete: {gap}.", "alarm") for gap in table.gaps),
-    )
-    return [replace(remark, text=one_line(remark.text)) for remark in found]
+def remarks(table: Table) -> Iterator[Remark]:
+    for topic in (_counts, _notes, _outputs, _gpus, _surprises, _unmeasured, _next_steps):
+        for kind, text in topic(table):
+            yield kind, one_line(text)
 
 
-def _counts(table: Table) -> str:
-    """A cell with other numbers has the status `pass`, and is not counted as one here."""
-    outcomes = Counter(
-        "diverged" if row.failure == "diverged" else row.result.status for row in table.rows
-    )
-    names = dict.fromkeys(("pass", "diverged", *STATUSES))
-    counts = ", ".join(f"{outcomes[name]:,} {name}" for name in names if outcomes[name])
-    return f"{count(len(table.rows), 'cell')}: {counts}." if table.rows else "0 cells."
+def _counts(table: Table) -> Iterator[Remark]:
+    """A cell that fails a comparison has the status `pass`, and is not counted as one here."""
+    counts: Counter[str] = Counter(dict.fromkeys(["pass", *COMPARISON_CAUSES, *STATUSES], 0))
+    for row in table.rows:
+        status = row.result.status
+        counts[row.failure if row.failure and status == "pass" else status] += 1
+    cells = count(len(table.rows), "cell")
+    yield "headline", f"{cells}: {words.counts_text(counts)}." if table.rows else f"{cells}."
 
 
-def _notes(table: Table) -> Iterator[str]:
-    rows = table.rows
-    for stack, note in dict.fromkeys((r.stack, note) for r in rows for note in r.result.notes):
-        yield f"In the stack {stack}, {note}"
-    yield from dict.fromkeys(row.check.suggestion for row in rows if row.check.suggestion)
-    for row in rows:  # an unexpected cell has its layer in its details
-        if row.check.expected and row.divergence and row.divergence.layer:
-            yield f"In {row.cell.id}, as expected, {row.divergence.detail}."
+def _notes(table: Table) -> Iterator[Remark]:
+    of_stacks, suggestions, layers = [], [], []
+    for row in table.rows:
+        for note in row.result.notes:
+            of_stacks.append(f"In the stack {row.stack}, {note}")
+        if row.judgement.suggestion:
+            suggestions.append(row.judgement.suggestion)
+        # An unexpected cell has its layer among its own facts.
+        if row.judgement.expected and row.divergence and row.divergence.layer:
+            layers.append(f"In {row.cell.id}, as expected, {row.divergence.detail}.")
+    for text in unique_everseen(of_stacks + suggestions + layers):
+        yield "detail", text
 
 
-def _about_outputs(table: Table) -> Iterator[str]:
-    if ignored := [kind for row in table.rows if row.divergence for kind in row.divergence.ignored]:
-        yield ignored_text(ignored)
-    passed = (row for row in table.rows if row.result.status == "pass")
-    unrecorded = []
-    for name, rows in map_reduce(passed, lambda row: row.cell.case).items():
+def _outputs(table: Table) -> Iterator[Remark]:
+    ignored: dict[str, int] = {}
+    for row in table.rows:
+        if row.divergence:
+            ignored |= row.divergence.ignored
+    if ignored:
+        yield "detail", words.ignored_text(ignored)
+
+    uncompared = []
+    passed = [row for row in table.rows if row.result.status == "pass"]
+    for name, rows in rows_by_case(passed).items():
         case = table.plan.cases[name]
-        verdicts = {row.divergence and row.divergence.verdict for row in rows}
+        divergences = [row.divergence for row in rows if row.divergence]
         # A suite checks its own numbers, unless its case says how to compare them.
         wants_numbers = not rows[0].result.tests and case.outputs != ()
         wants_numbers |= case.names_reference or case.tolerance is not None
-        if verdicts == {None} and rows[1:] and wants_numbers:
-            unrecorded.append(name)
-        found = [row.divergence for row in rows if row.divergence and row.divergence.control_runs]
-        if wobble := max((d.noise or 0 for d in found), default=0):
-            size = "more than its own size" if wobble >= 1 else f"{wobble:.0e} of its size"
-            yield (
-                f"In {name}, a result varies from run to run by {size}, so only a change of "
-                "several times that would show in it."
-            )
-    if unrecorded:
-        yield (
-            f"No numbers were compared in {list_some(unrecorded)}: a pass there means only exit 0. "
+        if wants_numbers and len(rows) > 1 and not divergences:
+            uncompared.append(name)
+        if noise := max((d.noise or 0 for d in divergences if d.control_runs), default=0):
+            size = "more than its own size" if noise >= 1 else f"{noise:.0e} of its size"
+            varies = f"In {name}, a result varies from run to run by {size}"
+            yield "detail", f"{varies}, so only a change of several times that would show in it."
+    if uncompared:
+        text = (
+            f"No numbers were compared in {list_some(uncompared)}: a pass there means only exit 0. "
             "To compare words or a saved file, add `outputs: [stdout]` or the file's name."
         )
+        yield "detail", text
 
 
-def _about_gpus(table: Table) -> Iterator[str]:
+def _gpus(table: Table) -> Iterator[Remark]:
     on_gpu = [row for row in table.rows if table.plan.targets[row.cell.target].gpu]
     reasons = Counter(row.result.evidence for row in on_gpu if row.result.status == "not-run")
     why = "; ".join(str(reason) for reason, _ in reasons.most_common(3))
     where = " on a real card" if any(row.simulation for row in on_gpu) else ""
     if on_gpu and not any(row.is_measured for row in on_gpu):
-        yield f"No GPU cell ran{where}{': ' if why else ''}{why}."
+        yield "headline", f"No GPU cell ran{where}{': ' if why else ''}{why}."
     elif reasons:
-        yield f"{count(reasons.total(), 'GPU cell')} did not run{where}: {why}."
+        yield "headline", f"{count(reasons.total(), 'GPU cell')} did not run{where}: {why}."
 
 
-def _against_expectations(table: Table) -> Iterator[Remark]:
-    ran = sum(row.is_measured for row in table.rows)
-    cells = f"{count(ran, 'cell')} that ran"
-    if unexpected := sum(row.is_measured and not row.check.expected for row in table.rows):
-        yield Remark(f"Not as expected: {unexpected:,} of the {cells}.", "alarm")
-    elif ran:
-        yield Remark(f"As expected: {'all' if ran > 1 else 'the'} {cells}.", "headline")
+def _surprises(table: Table) -> Iterator[Remark]:
+    measured = [row.is_unexpected for row in table.rows if row.is_measured]
+    cells = f"{count(len(measured), 'cell')} that ran"
+    if any(measured):
+        yield "alarm", f"Not as expected: {sum(measured):,} of the {cells}."
+    elif measured:
+        yield "headline", f"As expected: {'all' if len(measured) > 1 else 'the'} {cells}."
 
-
-def _about_simulations(table: Table) -> Iterator[Remark]:
-    outcomes = Counter(outcome_word(row.simulation) for row in table.rows if row.simulation)
+    outcomes: Counter[str] = Counter()
+    unexpected = disputed = 0
+    for row in table.rows:
+        if row.simulation:
+            outcomes[words.simulated_word(row.simulation)] += 1
+            unexpected += row.is_unexpected
+            disputed += row.simulation_disagrees
     if not outcomes:
         return
-    if not any(row.is_measured for row in table.rows):
-        yield Remark("Nothing was measured.", "headline")
-    totals = ", ".join(f"{outcome} in {number:,}" for outcome, number in outcomes.most_common())
-    yield Remark(f"Simulated, and not measured: {totals}.", "headline")
-    if unexpected := sum(row.check.expected is False for row in table.rows if row.simulation):
+    if not measured:
+        yield "headline", "Nothing was measured."
+    yield "headline", f"Simulated, and not measured: {_totals(outcomes)}."
+    if unexpected:
         cells = count(outcomes.total(), "simulated cell")
-        yield Remark(f"Not as expected: {unexpected:,} of the {cells}.", "alarm")
-    if disputed := sum(row.simulation_disagrees for row in table.rows):
-        yield Remark(f"Simulation and prediction disagree in {count(disputed, 'cell')}.")
+        yield "alarm", f"Not as expected: {unexpected:,} of the {cells}."
+    if disputed:
+        yield "detail", f"Simulation and prediction disagree in {count(disputed, 'cell')}."
 
 
-def _how_to_simulate(table: Table) -> Iterator[Remark]:
+def _unmeasured(table: Table) -> Iterator[Remark]:
+    predicted: Counter[str] = Counter()
+    expected = reused = mispredicted = 0
+    for row in table.rows:
+        if row.result.status == "not-run" and row.expectation:
+            expected += 1
+        if prediction := only_predicted(row):
+            predicted[words.predicted_word(prediction)] += 1
+        if row.result.reused_from:
+            reused += 1
+        mispredicted += is_mispredicted(row)
+    if expected:
+        yield "detail", f"Expected to fail, and not measured: {count(expected, 'cell')}."
+    if predicted:
+        yield "detail", f"Predicted, and not measured: {_totals(predicted)}."
+    if reused:
+        yield "detail", f"Reused from earlier runs, and not run again: {count(reused, 'cell')}."
+    if mispredicted:
+        yield "detail", f"Measurement and prediction disagree in {count(mispredicted, 'cell')}."
+
+
+def _totals(outcomes: Counter[str]) -> str:
+    return ", ".join(f"{outcome} in {number:,}" for outcome, number in outcomes.most_common())
+
+
+def _next_steps(table: Table) -> Iterator[Remark]:
     last = table.shards[-1]
-    if last.options and last.options.simulate:
-        return
     possible = 0
     for row in table.rows:
         if row.cell.id in last.not_run and row.result.status == "not-run" and not row.simulation:
             card = table.plan.targets[row.cell.target].gpu
             if card and gpus.capability_of(card) is not None:
                 possible += 1
-    if possible:
-        text = f"To simulate {count(possible, 'GPU cell')}: {simulating_command(last)}"
-        yield Remark(text, has_command=True)
+    if possible and not (last.options and last.options.simulate):
+        yield "command", f"To simulate {count(possible, 'GPU cell')}: {simulating_command(last)}"
+    for gap in table.gaps:
+        yield "alarm", f"Incomplete: {gap}."
 
 
-def _not_measured(table: Table) -> Iterator[str]:
-    not_run = [row for row in table.rows if row.result.status == "not-run"]
-    if awaited := sum(row.expectation is not None for row in not_run):
-        yield f"Expected to fail, and not measured: {count(awaited, 'cell')}."
-    predicted = Counter(
-        PREDICTIONS[r.prediction.outcome] for r in not_run if r.prediction and is_only_predicted(r)
-    )
-    if outcomes := [f"{outcome} in {number:,}" for outcome, number in predicted.most_common()]:
-        yield f"Predicted, and not measured: {', '.join(outcomes)}."
-    if reused := sum(bool(row.result.reused_from) for row in table.rows):
-        yield f"Reused from earlier runs, and not run again: {count(reused, 'cell')}."
-    if wrong := sum(map(is_mispredicted, table.rows)):
-        yield f"Measurement and prediction disagree in {count(wrong, 'cell')}."
+def provenance(table: Table) -> str:
+    """When, and on what, the run was measured."""
+    started = table.shards[0].started[:16].replace("T", " ")
+    text = f"Run {table.run}, started {started} UTC."
+    seen = [row.result.observed for row in table.rows if row.is_measured]
+    cpus = ", ".join(unique_everseen(host.cpu for host in seen if host.cpu))
+    cards = ", ".join(unique_everseen(f"{h.gpu} with driver {h.driver}" for h in seen if h.gpu))
+    if seen:
+        text += f" CPU: {cpus}. GPU: {cards or 'none'}."
+    if backends := ", ".join(unique_everseen(host.backend for host in seen if host.backend)):
+        text += f" Backend: {backends}."
+    return one_line(text)
+
+
+class CellChange(NamedTuple):
+    row: Row
+    change: Change
+    shared: set[Pair]  # the axes that do not tell the cell from others of its case and stack
+
+    @property
+    def text(self) -> str:
+        place = place_of(self.row, self.shared)
+        return one_line(f"{self.row.cell.id} ({place}): {words.change_text(self.change)}")
+
+
+def history(table: Table) -> list[CellChange]:
+    """List what changed in this run and in those before it, newest first."""
+    found = []
+    for rows in map_reduce(table.rows, lambda row: (row.cell.case, row.stack)).values():
+        shared = shared_pairs(row.axes.items() for row in rows)
+        for row in rows:
+            for change, following in zip_longest(row.changes, row.changes[1:]):
+                # A cell that keeps flipping is flaky once, and not every night.
+                if not (following and change.kind == following.kind == "flaky"):
+                    found.append(CellChange(row, change, shared))
+    return sorted(found, key=lambda entry: entry.change.started, reverse=True)
+
+
+def history_heading(table: Table) -> str:
+    changes = filter(None, map(table.latest_change, table.rows))
+    found = words.counts_text(Counter(change.kind.replace("-", " ") for change in changes))
+    return f"Against the {count(table.earlier_runs, 'run')} before: {found or 'nothing new'}"

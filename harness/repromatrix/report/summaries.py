@@ -1,122 +1,132 @@
-"""The sentences that open each case: what fails, where, why, and whether that was measured."""
+"""What is said of a case: the summary above its grid, and the notes below it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
-from more_itertools import map_reduce
+from more_itertools import map_reduce, unique_everseen
 
-from repromatrix.model import Plan, Selector, Status
+from repromatrix.model import Expectation, Selector
 from repromatrix.predict.cells import FAILURES
-from repromatrix.report.plain_words import expected_word, selector_text, series
-from repromatrix.report.simulations import outcome_word, simulated_failure
+from repromatrix.report import words
+from repromatrix.report.cell_view import (
+    expected_cause,
+    short_outcome,
+    simulated_failure,
+    simulation_cannot_tell,
+)
+from repromatrix.report.grid import rows_by_case
+from repromatrix.results.checks import cause_or_exception
 from repromatrix.results.patterns import Cells, PatternFinder
-from repromatrix.results.table import Row, Table, cause_or_exception
-from repromatrix.util.text import count, one_line
+from repromatrix.results.table import Row, Table
+from repromatrix.util.text import count, list_some, one_line
+from repromatrix.util.units import format_size
 
-Outcome = Literal["pass", "fail", "diverged", "flaky", "not-run"]
-
-_VERBS = {"fail": "Fails", "diverged": "Diverges from the reference", "flaky": "Is flaky"}
-_WHY_NOT_RUN: dict[Status, str] = {
-    "unavailable": "could not be installed",
-    "error": "met an error of the harness",
-}
 _MOST_NAMED = 3  # causes, or groups of tests
+_MOST_SIMULATION_NOTES = 6
+
+Rule = list[tuple[Selector, Cells]]  # selectors, each with the cells that it matches
 
 
-@dataclass(frozen=True)
 class CaseSummary:
-    """Says what one case does. Its first sentence, `outcome` and `fails_when` are all measured."""
+    """Says what fails in one case, where and why. The first sentence is of measurements alone."""
 
-    case: str
-    outcome: Outcome
-    sentences: tuple[str, ...]
-    fails_when: list[Selector] | None  # None if nothing ran, or if no short rule fits
-    unmeasured: tuple[str, ...]  # the sentences on what is simulated, expected or predicted
-
-    @property
-    def text(self) -> str:
-        return " ".join(self.sentences)
-
-
-def summaries(table: Table) -> dict[str, CaseSummary]:
-    by_case = map_reduce(table.rows, lambda row: row.cell.case)
-    return {name: _CaseWriter(table.plan, rows).summary() for name, rows in by_case.items()}
-
-
-class _CaseWriter:
-    """Writes the summary of one case's rows."""
-
-    def __init__(self, plan: Plan, rows: Sequence[Row]) -> None:
-        self._plan, self._rows = plan, rows
+    def __init__(self, table: Table, rows: Sequence[Row]) -> None:
+        self._plan, self._rows = table.plan, rows
         self._measured = [row for row in rows if row.is_measured]
-        self._failing = [row for row in self._measured if row.failure]
+        self._failing = [row for row in rows if row.failure]
+        self._failures = {row.failure for row in self._failing}
+        on_gpu = [row.is_measured for row in rows if self._plan.targets[row.cell.target].gpu]
+        self._missed_every_gpu = bool(on_gpu) and not any(on_gpu)
+
+        self.fails_when: list[Selector] | None = None  # None if nothing ran, or no short rule fits
+        if self._failing:
+            failing = self._finder.cells(lambda row: row.failure)
+            passing = self._finder.cells(lambda row: row.is_measured) & ~failing
+            rule = self._finder.find(failing, passing)
+            first = self._failure_sentence(rule)
+            if rule is not None:
+                self.fails_when = [selector for selector, _ in rule]
+        elif self._measured:
+            where = ", on a CPU only" if self._missed_every_gpu else ""
+            first, self.fails_when = f"Passes in {self._all_that_ran()}{where}.", []
+        else:
+            first = "Nothing was measured."
+        self.first = one_line(first)
+        self.unmeasured = words.sentences(*self._about_unmeasured())
+        self.others = words.sentences(*self._about_tests(), self.unmeasured, *self._about_gaps())
+        self.text = words.sentences(self.first, self.others)
 
     @cached_property
     def _finder(self) -> PatternFinder:
         return PatternFinder(self._plan, self._rows)
-
-    def summary(self) -> CaseSummary:
-        outcome = self._outcome()
-        fails_when: list[Selector] | None = None
-        if outcome == "not-run":
-            first = "Nothing was measured."
-        elif outcome == "pass":
-            where = ", on a CPU only" if self._missed_every_gpu() else ""
-            first, fails_when = f"Passes in {self._all_that_ran()}{where}.", []
-        else:
-            failing = self._finder.cells(lambda row: row.failure)
-            rule = self._finder.find(failing, self._finder.cells(_is_pass))
-            first = self._failure_sentence(outcome, rule)
-            fails_when = None if rule is None else [selector for selector, _ in rule]
-        unmeasured = tuple(map(one_line, (*self._simulated(), *self._unmeasured_failures())))
-        sentences = (first, *self._about_tests(), *unmeasured, *self._coverage())
-        case = self._rows[0].cell.case
-        return CaseSummary(case, outcome, tuple(map(one_line, sentences)), fails_when, unmeasured)
-
-    def _outcome(self) -> Outcome:
-        if not self._failing:
-            return "pass" if self._measured else "not-run"
-        statuses = {row.result.status for row in self._failing}
-        if statuses == {"pass"}:
-            return "diverged"
-        return "flaky" if statuses == {"flaky"} else "fail"
 
     def _all_that_ran(self) -> str:
         ran = len(self._measured)
         cells = {1: "the one cell", 2: "both cells"}.get(ran, f"all {ran:,} cells")
         return f"{cells} that ran" if ran < len(self._rows) else cells
 
-    def _failure_sentence(self, outcome: Outcome, rule: list[tuple[Selector, Cells]] | None) -> str:
-        verb, why = _VERBS[outcome], _why(outcome, self._failing)
-        if outcome == "diverged" and any(row.differs_from for row in self._failing):
-            verb = "Gives other numbers"  # than another cell, as there is no reference
+    def _failure_sentence(self, rule: Rule | None) -> str:
+        if self._failures == {"flaky"}:
+            verb = "Is flaky"
+        elif self._failures != {"diverged"}:
+            verb = "Fails"
+        elif any(row.differs_from for row in self._failing):
+            verb = "Diverges from other cells"
+        else:
+            verb = "Diverges from the reference"
+
+        why = self._why(self._failing)
         if rule is None:
             share = f"{len(self._failing):,} of the {count(len(self._measured), 'cell')} that ran"
             return f"{verb} in {share}, and no short rule says which{why}."
         if len(self._failing) == len(self._measured):
             return f"{verb} in {self._all_that_ran()}{why}."
-        whys = [_why(outcome, self._finder.rows(cells)) for _, cells in rule]
-        if len(set(whys)) == 1:
+        whys, clauses = set(), []
+        for selector, cells in rule:
+            own = self._why(self._finder.rows(cells))
+            whys.add(own)
+            clauses.append(f"when {words.selector_text(selector)}{own}")
+        if len(whys) == 1:
             return f"{verb} exactly {_when(rule)}{why}."
-        clauses = (f"{_when([part])}{its}" for part, its in zip(rule, whys, strict=True))
         return f"{verb} exactly {'; or '.join(clauses)}."
+
+    def _why(self, rows: Sequence[Row]) -> str:
+        """Name the causes, or for other numbers the module at fault, after a colon."""
+        if self._failures == {"diverged"}:
+            module, *others = set(map(_module_at_fault, rows))
+            return f": first in the module {module}" if module and not others else ""
+        found: Counter[str] = Counter()
+        for row in rows:
+            result = row.result
+            if self._failures == {"flaky"}:
+                if result.cause:
+                    found[cause_or_exception(result)] += 1
+            elif result.status == "fail" and result.only_tests_failed:
+                # A suite's own cause is only that of its first failed test.
+                found.update(cause_or_exception(t) for t in result.tests if t.status == "fail")
+            else:
+                found[str(row.failure)] += 1
+        causes = [cause for cause, _ in found.most_common(_MOST_NAMED)]
+        if len(found) > _MOST_NAMED:
+            causes.append(count(len(found) - _MOST_NAMED, "other cause"))
+        return f": {words.series(causes)}" if causes else ""
 
     def _about_tests(self) -> Iterator[str]:
         """Group a suite's failing tests by the cells in which they fail and pass."""
-        failed = {t.id: None for r in self._failing for t in r.result.tests if t.status == "fail"}
-        cells = {test: {"fail": 0, "pass": 0, "skip": 0} for test in failed}
-        for position, row in enumerate(self._rows if failed else ()):
+        failing: Counter[str] = Counter()  # each test's cells, as `Cells`
+        passing: Counter[str] = Counter()
+        for position, row in enumerate(self._rows):
             for test in row.result.tests:
-                if test.id in cells:
-                    cells[test.id][test.status] |= 1 << position
-        groups = map_reduce(cells, lambda test: (cells[test]["fail"], cells[test]["pass"]))
+                if test.status == "fail" and row.failure:
+                    failing[test.id] |= 1 << position
+                elif test.status == "pass":
+                    passing[test.id] |= 1 << position
+        groups = map_reduce(failing, lambda test: (failing[test], passing[test]))
         # Those that pass somewhere say more about versions than those that never do.
         ordered = sorted(groups, key=lambda group: (not group[1], -len(groups[group])))
         for fails, passes in ordered[:_MOST_NAMED]:
-            first, *others = groups[fails, passes]
+            first, *others = groups.pop((fails, passes))
             subject = f"{first} fails"
             if others:
                 subject = f"{first} and {count(len(others), 'more test')} fail"
@@ -126,114 +136,207 @@ class _CaseWriter:
                 yield f"{subject} exactly {_when(rule)}."
             else:
                 yield f"{subject} in {count(fails.bit_count(), 'cell')}, by no short rule."
-        if rest := sum(len(groups[group]) for group in ordered[_MOST_NAMED:]):
+        if rest := sum(map(len, groups.values())):
             yield f"Failures in {count(rest, 'other test')} follow other patterns."
 
-    def _coverage(self) -> Iterator[str]:
-        verdicts = Counter(row.divergence.verdict for row in self._measured if row.divergence)
-        if uncompared := verdicts["no-reference"]:
+    def _about_gaps(self) -> Iterator[str]:
+        if uncompared := sum(map(_lacks_reference, self._measured)):
             yield f"The numbers of {count(uncompared, 'cell')} had no reference to compare with."
-        missed = [row for row in self._rows if not row.is_measured]
+        missed = len(self._rows) - len(self._measured)
         if not missed:
             return
-        statuses = Counter(row.result.status for row in missed)
-        reasons = [f"{statuses[s]:,} {why}" for s, why in _WHY_NOT_RUN.items() if statuses[s]]
-        text = f"{len(missed):,} of {count(len(self._rows), 'cell')} did not run"
-        if simulated := sum(row.simulation is not None for row in missed):
+        statuses = Counter("simulated" if r.simulation else r.result.status for r in self._rows)
+        reasons = {
+            "simulated": statuses["simulated"],
+            "could not be installed": statuses["unavailable"],
+            "met an error of the harness": statuses["error"],
+        }
+        text = f"{missed:,} of {count(len(self._rows), 'cell')} did not run"
+        if statuses["simulated"]:
             text += " on real hardware"
-            reasons.insert(0, f"{simulated:,} simulated")
-        text += f" ({', '.join(reasons)})" if reasons else ""
-        if self._failing and self._missed_every_gpu():
+        if any(reasons.values()):
+            text += f" ({words.counts_text(reasons)})"
+        if self._failing and self._missed_every_gpu:
             text += ", and nothing was measured on a GPU"
         yield f"{text}."
 
-    def _missed_every_gpu(self) -> bool:
-        on_gpu = [row for row in self._rows if self._plan.targets[row.cell.target].gpu]
-        return bool(on_gpu) and not any(row.is_measured for row in on_gpu)
+    def _about_unmeasured(self) -> Iterator[str]:
+        """Each failure is told once, by the best that is known: simulated, expected, predicted."""
+        simulated, expected, predicted = [], [], []
+        without_failure: Counter[str] = Counter()
+        for row in self._rows:
+            if row.result.status != "not-run":
+                continue
+            if failure := simulated_failure(row):
+                simulated.append(failure)
+            elif row.simulation:
+                without_failure[words.simulated_word(row.simulation)] += 1
+            if not row.simulation or row.simulation.outcome != expected_cause(row):
+                expected.append(expected_cause(row))
+            if not row.simulated_result and _predicted_failure(row) != expected_cause(row):
+                predicted.append(_predicted_failure(row))
 
-    def _simulated(self) -> Iterator[str]:
-        failures = dict.fromkeys(filter(None, map(simulated_failure, self._rows)))
-        clauses = []
-        for cause in failures:
-            # A cell that is not covered speaks neither for a rule nor against it.
-            among = self._finder.cells(lambda row: row.simulated_result)
-            clauses.append(self._clause(cause, simulated_failure, among))
-        outcomes = Counter(outcome_word(row.simulation) for row in self._rows if row.simulation)
-        for outcome, number in outcomes.items():
-            if outcome not in failures:
-                clauses.append(f"{outcome} in {count(number, 'cell')}")
-        if clauses:
-            yield f"Simulated, but not measured: {'; '.join(clauses)}."
-
-    def _unmeasured_failures(self) -> Iterator[str]:
-        not_run = [row for row in self._rows if row.result.status == "not-run"]
-        # What a simulation showed has been said already.
-        unseen = (r for r in not_run if not r.simulation or r.simulation.outcome != _expected(r))
-        expected = dict.fromkeys(filter(None, map(_expected, unseen)))
-        if clauses := [self._clause(cause, _expected) for cause in expected]:
-            yield f"Expected, but not measured: {'; '.join(clauses)}."
-        news = (
-            row for row in not_run if not row.simulated_result and _predicted(row) != _expected(row)
-        )
-        predicted = dict.fromkeys(filter(None, map(_predicted, news)))
-        if clauses := [self._clause(cause, _predicted) for cause in predicted]:
-            yield f"Predicted, but not measured: {'; '.join(clauses)}."
-
-    def _clause(
-        self, cause: str, cause_of: Callable[[Row], str | None], among: Cells | None = None
-    ) -> str:
-        """Say which of the cells that did not run, or of those `among` them, have this cause."""
-        not_run = among or self._finder.cells(lambda row: row.result.status == "not-run")
-        wanted = not_run & self._finder.cells(lambda row: cause_of(row) == cause)
-        # A cell that was seen to fail in this way speaks neither for the rule nor against it.
-        otherwise = self._finder.cells(
-            lambda row: row.is_measured and cause not in (row.failure, row.result.cause)
-        )
-        rule = self._finder.find(wanted, otherwise | (not_run & ~wanted))
-        when = _when(rule) if rule and rule[0][0] else None
-        word = expected_word(cause)
-        if any(cause in (row.failure, row.result.cause) for row in self._failing):
-            more = f"{word} in {count(wanted.bit_count(), 'more cell')}"
-            return f"{more}, {when}" if when else more
-        return f"{word} {when}" if when else f"{word} in {count(wanted.bit_count(), 'cell')}"
-
-
-def _is_pass(row: Row) -> bool:
-    return row.is_measured and not row.failure
-
-
-def _expected(row: Row) -> str | None:
-    return row.expectation.cause if row.expectation else None
-
-
-def _predicted(row: Row) -> str | None:
-    outcome = row.prediction.outcome if row.prediction else None
-    return outcome if outcome in FAILURES else None
-
-
-def _when(rule: Sequence[tuple[Selector, Cells]]) -> str:
-    return ", or ".join(f"when {selector_text(selector)}" for selector, _ in rule)
-
-
-def _why(outcome: Outcome, rows: Sequence[Row]) -> str:
-    """Name the causes, or for other numbers the module at fault, after a colon."""
-    if outcome == "diverged":
-        layers = {
-            r.divergence.layer.module if r.divergence and r.divergence.layer else "" for r in rows
+        # A cell that is not covered speaks neither for a simulated failure's rule nor against it.
+        clauses = {
+            "Simulated": self._clauses(simulated, simulated_failure, _is_covered),
+            "Expected": self._clauses(expected, expected_cause, _is_not_run),
+            "Predicted": self._clauses(predicted, _predicted_failure, _is_not_run),
         }
-        return f": first in the module {min(layers)}" if len(layers) == 1 and all(layers) else ""
-    words = Counter(word for row in rows for word in _causes(row, outcome))
-    causes = [cause for cause, _ in words.most_common()]
-    if causes[_MOST_NAMED:]:
-        causes[_MOST_NAMED:] = [count(len(causes) - _MOST_NAMED, "other cause")]
-    return f": {series(causes, 'or')}" if causes else ""
+        for outcome, number in without_failure.items():
+            clauses["Simulated"].append(f"{outcome} in {count(number, 'cell')}")
+        for basis, own in clauses.items():
+            if own:
+                yield f"{basis}, but not measured: {'; '.join(own)}."
+
+    def _clauses(
+        self,
+        causes: Sequence[str | None],
+        cause_of: Callable[[Row], str | None],
+        among: Callable[[Row], bool],
+    ) -> list[str]:
+        """Say, for each cause, which cells `among` the unmeasured ones have it."""
+        clauses = []
+        for cause in unique_everseen(filter(None, causes)):
+            wanted = avoided = 0
+            is_also_measured = False
+            for position, row in enumerate(self._rows):
+                if among(row) and cause_of(row) == cause:
+                    wanted |= 1 << position
+                elif cause in (row.failure, row.result.cause):
+                    is_also_measured = True  # which speaks neither for the rule nor against it
+                elif among(row) or row.is_measured:
+                    avoided |= 1 << position
+            rule = self._finder.find(wanted, avoided)
+            when = _when(rule) if rule and rule[0][0] else ""
+            word = words.expected_word(cause)
+            if is_also_measured:
+                more = f"{word} in {count(wanted.bit_count(), 'more cell')}"
+                clauses.append(f"{more}, {when}" if when else more)
+            else:
+                clauses.append(f"{word} {when or 'in ' + count(wanted.bit_count(), 'cell')}")
+        return clauses
 
 
-def _causes(row: Row, outcome: Outcome) -> list[str]:
-    """A suite's own cause is only that of its first failed test."""
-    result = row.result
-    if outcome == "flaky":
-        return [cause_or_exception(result)] if result.cause else []
-    if result.status == "fail" and result.only_tests_failed:
-        return [cause_or_exception(test) for test in result.tests if test.status == "fail"]
-    return [str(row.failure)]
+def summaries(table: Table) -> dict[str, CaseSummary]:
+    return {case: CaseSummary(table, rows) for case, rows in rows_by_case(table.rows).items()}
+
+
+def _when(rule: Rule) -> str:
+    return ", or ".join(f"when {words.selector_text(selector)}" for selector, _ in rule)
+
+
+def _module_at_fault(row: Row) -> str:
+    return row.divergence.layer.module if row.divergence and row.divergence.layer else ""
+
+
+def _lacks_reference(row: Row) -> bool:
+    return any(check.lacks_reference for check in row.checks)
+
+
+def _is_not_run(row: Row) -> bool:
+    return row.result.status == "not-run"
+
+
+def _is_covered(row: Row) -> bool:
+    return row.simulated_result is not None
+
+
+def _predicted_failure(row: Row) -> str | None:
+    return row.prediction.outcome if row.prediction and row.prediction.outcome in FAILURES else None
+
+
+def case_notes(rows: Sequence[Row]) -> Iterator[str]:
+    """Say why the known failures fail, and all that is known of the cells that did not run."""
+    known = [row for row in rows if row.failure and not row.is_unexpected]
+    yield from unique_everseen(map(_known_failure_note, known))
+    yield from simulation_notes(rows)
+
+    not_run = list(filter(_is_not_run, rows))
+    for entry, alike in map_reduce(not_run, lambda row: row.expectation).items():
+        if entry:
+            yield words.sentences(*_about_entry(entry, alike))
+    for prediction, alike in map_reduce(not_run, lambda row: row.prediction).items():
+        if prediction and prediction.outcome not in ("compatible", "unknown"):
+            targets = ", ".join(_targets(alike))
+            yield one_line(f"Predicted on {targets}: {words.prediction_text(prediction)}")
+
+
+def _known_failure_note(row: Row) -> str:
+    measured = f"Measured, as expected: {_with_title(str(row.failure))}."
+    return words.sentences(measured, row.judgement.note, f"Try: {row.advice}" if row.advice else "")
+
+
+def _about_entry(entry: Expectation, rows: Sequence[Row]) -> Iterator[str | None]:
+    failure = _with_title(entry.cause)
+    if entry.cause == "unknown":
+        failure = f'an error with "{entry.match}"'
+    if entry.tests:
+        failure += f" in {', '.join(entry.tests)}"
+    yield f"Expected on {', '.join(_targets(rows))}: {failure}."
+    yield entry.note
+    if any(map(simulation_cannot_tell, rows)):
+        yield "A simulation cannot tell this."
+
+    predicted, on_cpu = [], []
+    for row in rows:
+        if row.prediction and row.prediction.outcome != "unknown":
+            predicted.append(words.predicted_word(row.prediction))
+        if row.on_cpu:
+            on_cpu.append(short_outcome(row.on_cpu))
+    if predicted:
+        yield f"Predicted: {words.series(predicted)}."
+    if on_cpu:
+        yield f"The same stack on a CPU: {words.series(on_cpu)}."
+
+
+def _with_title(failure: str) -> str:
+    title = words.title_of(failure)
+    return failure if title == failure else f"{failure} ({title})"
+
+
+def _targets(rows: Sequence[Row]) -> list[str]:
+    return list(unique_everseen(row.cell.target for row in rows))
+
+
+def simulation_notes(rows: Sequence[Row]) -> Iterator[str]:
+    """Write a note for each group of simulated cells that did the same. Failures come first."""
+    by_reason: dict[object, list[Row]] = {}
+    for row in sorted(rows, key=lambda row: (not simulated_failure(row), not _is_covered(row))):
+        if simulation := row.simulation:
+            # An error's figures differ from cell to cell, so failures go by their advice.
+            reason = simulation.result.advice if simulation.result else simulation.evidence
+            by_reason.setdefault((words.simulated_word(simulation), reason), []).append(row)
+    groups = list(by_reason.values())
+    for group in groups[:_MOST_SIMULATION_NOTES]:
+        yield words.sentences(*_about_simulated(group))
+    if rest := sum(map(len, groups[_MOST_SIMULATION_NOTES:])):
+        yield f"Not shown: {count(rest, 'simulated cell')}. `report --json` has them all."
+
+
+def _about_simulated(rows: Sequence[Row]) -> Iterator[str | None]:
+    simulations = {row.cell.id: row.simulation for row in rows if row.simulation}
+    example = max(simulations, key=lambda cell: words.peak_bytes(simulations[cell]))
+    fullest = simulations[example]
+    outcome = f"{words.simulated_word(fullest)} in {count(len(rows), 'cell')}"
+    yield f"Simulated on {list_some(_targets(rows))}: {outcome}."
+    yield peak_range(rows)
+    readers = sum(simulation.read_computed_values for simulation in simulations.values())
+    if readers and fullest.result:
+        yield f"In {count(readers, 'cell')}, the script read values that were not computed."
+    if any(simulation.evidence != fullest.evidence for simulation in simulations.values()):
+        yield f"For example, in {example}:"
+    yield fullest.evidence
+    if advice := words.simulated_advice(fullest):
+        yield f"Try: {advice}"
+
+
+def peak_range(rows: Sequence[Row]) -> str | None:
+    peaks = []
+    for row in rows:
+        # What is not covered may have allocated anything.
+        if row.simulation and row.simulation.result and words.peak_bytes(row.simulation):
+            peaks.append(words.peak_bytes(row.simulation))
+    if not peaks:
+        return None
+    ends = format_size(min(peaks)), format_size(max(peaks))
+    return f"Peak GPU memory: {words.series(ends, 'to')}."

@@ -4,17 +4,18 @@ import base64
 import hashlib
 import json
 import re
-from collections.abc import Hashable, Iterable, Sequence
-from importlib import resources
+from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import jinja2
-from markupsafe import Markup
 
 from repromatrix.util.text import one_line
 
-_PACKAGE = "repromatrix.report.page"
+_HERE = Path(__file__).parent
 _NOTHING_ELSE = "default-src 'none'; img-src data:"
+
+T = TypeVar("T", bound=Hashable)
 
 
 def render_document(
@@ -24,10 +25,10 @@ def render_document(
 
     A browser loads no module from a file, so the scripts are joined in order and share one scope.
     """
-    style = _joined(f"styles/{name}.css" for name in ("base", "marks", *styles))
-    script = _joined(f"scripts/{name}.js" for name in ("dom", "link", *scripts))
+    style = _joined("styles/{}.css", ["base", "marks", *styles])
+    script = _joined("scripts/{}.js", ["dom", "link", *scripts])
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(_PACKAGE),
+        loader=jinja2.FileSystemLoader(_HERE / "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -37,9 +38,9 @@ def render_document(
     templates.tests["link"] = is_link
     return templates.get_template(template).render(
         # With no `<` left, no text can end the script element.
-        data=Markup(json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")),
-        style=Markup(style),
-        script=Markup(script),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        style=style,
+        script=script,
         policy=f"{_NOTHING_ELSE}; style-src {_sha(style)}; script-src {_sha(script)}",
         **values,
     )
@@ -49,22 +50,16 @@ def is_link(text: str | None) -> bool:
     return bool(re.fullmatch(r"https?://\S+", text or ""))
 
 
-def _joined(paths: Iterable[str]) -> str:
-    return "\n".join((resources.files(_PACKAGE) / path).read_text("utf-8") for path in paths)
+def _joined(pattern: str, names: Sequence[str]) -> str:
+    return "\n".join((_HERE / pattern.format(name)).read_text("utf-8") for name in names)
 
 
 def _sha(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-# Keeping the page's data small.
-
-
-T = TypeVar("T", bound=Hashable)
-
-
 class Interned(Generic[T]):
-    """Keeps each value that many cells share once, and names it by its position."""
+    """Keeps the page's data small: each value is stored once, and named by its position."""
 
     def __init__(self) -> None:
         self._positions: dict[T, int] = {}

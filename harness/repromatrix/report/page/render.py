@@ -1,62 +1,26 @@
-"""Rendering the results page. The grids are markup, and what is a click away is embedded JSON."""
+"""The results page. Its grids are markup, and what is a click away is embedded JSON."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from more_itertools import map_reduce
+from more_itertools import map_reduce, unique_everseen
 
-from repromatrix.report import wording
-from repromatrix.report.grid import spell
-from repromatrix.report.page.cases import FIRST_LINES, Column, case_sections, columns_of
-from repromatrix.report.page.data import page_data
+from repromatrix.disk.files import write_durably
+from repromatrix.model import Target
+from repromatrix.report import as_json, remarks, words
+from repromatrix.report.cell_view import CellView, Mark, simulated_failure
+from repromatrix.report.grid import Grid, Line, grids, shared_pairs, spell
+from repromatrix.report.page.data import FIRST_LINES, page_data
 from repromatrix.report.page.document import render_document
 from repromatrix.report.page.hardware import Choices
-from repromatrix.report.page.marks import marks_of
-from repromatrix.report.remarks import remarks
+from repromatrix.report.summaries import peak_range, simulation_notes, summaries
 from repromatrix.results.table import Row, Table
+from repromatrix.store.runs import PAGE, files_of
+from repromatrix.util.text import count, list_some
 
-# The page's list of what broke or was fixed.
-
-
-_TONES = {"fixed": "good", "newly-failing": "bad"}
-
-
-@dataclass(frozen=True)
-class HistoryEntry:
-    """Holds one change, with all the cells of a case that it happened to in one run."""
-
-    day: str
-    case: str
-    tone: str
-    text: str
-    cells: list[tuple[str, str]]  # each one's id and label
-
-
-def history_entries(table: Table, columns: dict[str, Column]) -> list[HistoryEntry]:
-    """Newest first."""
-    by_case = map_reduce(table.rows, lambda row: row.cell.case)
-    changes = wording.transitions(table)
-    varying = {name: _varying(by_case[name]) for name in {row.cell.case for row, _ in changes}}
-
-    def label(row: Row) -> str:
-        axes = spell(pair for pair in row.axes.items() if pair[0] in varying[row.cell.case])
-        return f"{axes or row.stack} on {columns[row.cell.target].label}"
-
-    alike = map_reduce(
-        changes,
-        lambda it: (it[1].started, it[0].cell.case, it[1].kind, wording.change_text(it[1])),
-        lambda it: (it[0].cell.id, label(it[0])),
-    )
-    return [
-        HistoryEntry(started[:10], case, _TONES.get(kind, "warn"), text, cells)
-        for (started, case, kind, text), cells in alike.items()
-    ]
-
-
-def _varying(rows: list[Row]) -> set[str]:
-    names = {name for row in rows for name in row.axes}
-    return {name for name in names if len({row.axes.get(name) for row in rows}) > 1}
-
-
+_CHECK_PAGE = "check.html"
 _STYLES = ("results", "suite", "answer", "dialog", "chart", "phone")
 _SCRIPTS = (
     *("marks", "chart", "plots", "suite", "findings", "answer"),
@@ -64,30 +28,171 @@ _SCRIPTS = (
 )
 
 
+class Column(NamedTuple):
+    """Names a target by its hardware."""
+
+    name: str
+    small: str
+    label: str  # as much of both as tells it from the other columns
+
+
+class Occurrence(NamedTuple):
+    """Says where a failure is met, in cells that know of it in the same way."""
+
+    mark: Mark
+    cell: str
+    where: str
+    note: str | None
+
+
+def publish(table: Table, where: Path) -> Path:
+    """Write the page to a file or into a folder, with its JSON and schema. Return its path."""
+    page, data, schema = files_of(where if where.suffix and not where.is_dir() else where / PAGE)
+    write_durably(data, as_json.render(table).encode())
+    write_durably(schema, as_json.render_schema().encode())
+    links = {"json": data.name, "schema": schema.name}
+    if (page.parent / _CHECK_PAGE).exists():
+        links["check"] = _CHECK_PAGE
+    write_durably(page, render(table, links).encode(errors="replace"))
+    return page
+
+
 def render(table: Table, links: dict[str, str] | None = None) -> str:
     """`links` names the files that are published beside the page, by what they hold."""
-    marks = {row.cell.id: marks_of(row) for row in table.rows}
-    columns = columns_of(table)
-    sections = case_sections(table, marks, columns)
+    marks = {row.cell.id: CellView(row).marks for row in table.rows}
+    columns, case_grids = _columns(table), grids(table)
     has_gpu = any(table.plan.targets[name].gpu for name in columns)
     choices = Choices(table) if has_gpu else None
-    shown = {name for first, *_ in marks.values() for name in first.classes.split()}
+    classes = set()
+    for first, *_ in marks.values():
+        classes |= {first.basis, *first.flags}
     return render_document(
         "results.html",
         styles=_STYLES,
         scripts=_SCRIPTS,
-        data=page_data(table, marks, columns, sections, choices),
+        data=page_data(table, case_grids, marks, choices) | {"targets": columns},
         table=table,
-        wording=wording,
-        remarks=map_reduce(remarks(table), lambda remark: remark.kind, lambda remark: remark.text),
+        remarks=list(remarks.remarks(table)),
+        provenance=remarks.provenance(table),
+        history=_history(table, columns),
+        history_heading=remarks.history_heading(table),
+        has_news=any(map(table.latest_change, table.rows)),
+        has_simulations=any(row.simulation for row in table.rows),
+        sections=[CaseSection(grid, marks, columns) for grid in case_grids],
+        summaries=summaries(table),
         marks=marks,
         columns=columns,
-        sections=sections,
         choices=choices,
-        history=history_entries(table, columns),
-        has_news=any(map(table.latest_change, table.rows)),
-        shown=shown,
-        has_simulations=any(row.simulation for row in table.rows),
+        shown=classes,
         first_lines=FIRST_LINES,
         links=links or {},
     )
+
+
+def _columns(table: Table) -> dict[str, Column]:
+    by_target = map_reduce(table.rows, lambda row: row.cell.target)
+    hardware = {}
+    for target in table.plan.targets.values():
+        if target.name in by_target:
+            hardware[target.name] = _hardware_name(target, by_target[target.name])
+    alike, cards = Counter(hardware.values()), Counter(card for card, _ in hardware.values())
+    columns = {}
+    for key, (card, driver) in hardware.items():
+        name = card if alike[card, driver] == 1 else f"{card} ({key})"
+        label = f"{name}, {driver}" if driver and cards[card] > 1 else name
+        columns[key] = Column(name, driver, label)
+    return columns
+
+
+def _hardware_name(target: Target, rows: list[Row]) -> tuple[str, str]:
+    """Name the card and driver that the cells ran on, or else those that the target asks for."""
+    if target.gpu is None:
+        return "CPU", ""
+    seen = [row.result.observed for row in rows if row.result.observed.gpu]
+    cards = " or ".join(unique_everseen(str(host.gpu) for host in seen))
+    drivers = " or ".join(unique_everseen(h.driver for h in seen if h.driver)) or target.driver
+    asked = "Any GPU" if target.gpu == "any" else target.gpu
+    return cards or asked, f"driver {drivers}" if drivers else ""
+
+
+def _history(table: Table, columns: dict[str, Column]) -> dict[object, list[tuple[str, str]]]:
+    """Group the cells of a case that changed in the same way in one run. Newest first."""
+    groups: dict[object, list[tuple[str, str]]] = {}
+    for row, change, shared in remarks.history(table):
+        software = spell([("stack", row.stack), *row.axes.items()], shared)
+        label = f"{software} on {columns[row.cell.target].label}"
+        key = change.started, row.cell.case, change.kind, words.change_text(change)
+        groups.setdefault(key, []).append((row.cell.id, label))
+    return groups
+
+
+class CaseSection:
+    """A case's grid, with the worst outcome on each target and the ways in which it fails."""
+
+    def __init__(
+        self, grid: Grid, marks: Mapping[str, Sequence[Mark]], columns: dict[str, Column]
+    ) -> None:
+        self.grid, self._marks, self._columns = grid, marks, columns
+        self.lines = grid.lines
+        if len(grid.lines) > FIRST_LINES:
+            self.lines = sorted(grid.lines, key=self._urgency)
+        # A simulated failure is left out of the notes, since it is among the causes.
+        self.notes = list(simulation_notes([r for r in grid.rows if not simulated_failure(r)]))
+        self.has_errors = any(row.divergence.rel_l2 for row in grid.rows if row.divergence)
+        self.totals = {target: self._total(target) for target in grid.targets}
+        self.causes = self._causes()
+
+    def _urgency(self, line: Line) -> tuple[bool, int]:
+        rows = line.cells.values()
+        is_surprise = any(row.is_unexpected for row in rows)
+        return not is_surprise, min(self._marks[row.cell.id][0].rank for row in rows)
+
+    def _total(self, target: str) -> Mark:
+        """The worst outcome in a column, and how many of its cells have it."""
+        every = [self._marks[row.cell.id][0] for row in self.grid.rows if row.cell.target == target]
+        worst = min(every, key=lambda mark: (mark.rank, mark.tone))
+        alike, text, flags = 0, worst.text, set[str]()
+        for mark in every:
+            if mark.rank == worst.rank and (mark.is_failure or mark.text == worst.text):
+                alike += 1
+                flags.update(mark.flags)
+                if mark.text != worst.text:
+                    text = "Fails"
+        small = ", ".join(["not run" if worst.basis == "unknown" else worst.basis, *sorted(flags)])
+        if alike < len(every):
+            small = f"in {alike:,} of {len(every):,}, {small}"
+        return worst._replace(text=text, small=small, flags=tuple(sorted(flags)))
+
+    def _causes(self) -> dict[str, list[Occurrence]]:
+        """Return where each failure is met, by its title. What is unexpected comes first."""
+        groups: dict[object, tuple[Mark, list[Row]]] = {}
+        for row in self.grid.rows:
+            for mark in self._marks[row.cell.id]:
+                # A failure on a CPU is listed already, as that of its own cell.
+                if mark.is_failure and mark.basis != "unknown":
+                    # Evidence differs in its figures from cell to cell, so those go by their note.
+                    has_evidence = mark.basis in ("measured", "simulated")
+                    why = (row.is_unexpected, row.judgement.note) if has_evidence else mark.why
+                    _, rows = groups.setdefault((mark.text, mark.basis, why), (mark, []))
+                    rows.append(row)
+        causes: dict[str, list[Occurrence]] = {}
+        for mark, rows in sorted(groups.values(), key=_unexpected_first):
+            causes.setdefault(mark.text, []).append(self._occurrence(mark, rows))
+        return causes
+
+    def _occurrence(self, mark: Mark, rows: list[Row]) -> Occurrence:
+        places = unique_everseen(self._columns[row.cell.target].label for row in rows)
+        where = f"{count(len(rows), 'cell')} on {list_some(list(places))}"
+        shared = dict(shared_pairs([("stack", row.stack), *row.axes.items()] for row in rows))
+        values = spell((key, shared[key]) for key in self.grid.headers if shared.get(key))
+        if values and len(self.lines) > 1:
+            where += f", with {values}"
+        note = rows[0].judgement.note if mark.basis == "measured" else None
+        if mark.basis == "simulated":
+            note = peak_range(rows)
+        return Occurrence(mark, rows[0].cell.id, where, note)
+
+
+def _unexpected_first(group: tuple[Mark, list[Row]]) -> tuple[bool, int]:
+    mark, rows = group
+    return not any(row.is_unexpected for row in rows), mark.rank

@@ -39,7 +39,7 @@ function outcomeFacts(cell) {
     ["Try", mark.advice],
     ["Simulated on", simulation?.hardware],
     ["Simulated peak", simulation?.peaks],
-    ["Caution", simulation?.caution],
+    ["Caution", simulation?.read_computed_values && data.readValues],
     ...(cell.notes ?? []).map((note) => ["Note", note]),
     [simulation ? "Not measured" : "Not run", cell.status === "not-run" && cell.evidence],
     ["Cause", [cell.cause, cell.exception].filter(Boolean).join(", ")],
@@ -63,7 +63,7 @@ function divergenceFacts(id, { divergence, marks }) {
 }
 
 function testFacts(id, cell) {
-  const suite = data.suites[cell.case];
+  const { suite } = data.cases[cell.case];
   const column = suite.columns.findIndex((each) => each.cells.includes(id));
   const told = suite.tests
     .map(([name, pattern], test) => [suite.patterns[pattern][column], name, messageOf(suite, id, test)])

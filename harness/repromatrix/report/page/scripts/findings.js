@@ -26,7 +26,7 @@ function findingsOf(workload, host, loads) {
 
   const entry = workload.entries
     .map((position) => data.hardware.entries[position])
-    .find(([, [gpus, drivers]]) => gpus.includes(host.gpu) && drivers.includes(host.driver));
+    .find(([, hosts]) => hosts.some(([gpus, drivers]) => gpus.includes(host.gpu) && drivers.includes(host.driver)));
   const known = [[entry?.[0]], [data.hardware.memory[workload.memory]?.[host.card]], workload.cpu ?? []];
   known.push(...onCard.map(([id, , , withItsDriver]) => [withItsDriver, id]));
   const notCovered = here.filter(({ id }) => cells.get(id).simulation).map(({ id }) => ({ mark: simulatedMarkOf(id), id }));

@@ -8,7 +8,7 @@ const isCovered = ({ simulation }) => Boolean(simulation) && simulation.outcome 
 const isFailure = (mark) => mark.rank < data.ranks.UNKNOWN;
 const simulatedMarkOf = (id) => cells.get(id).marks.map((position) => data.marks[position]).find(isSimulated);
 const titleOf = (name) => data.cases[name].title ?? name;
-const hardwareOf = (cell) => data.targets[cell.target].filter(Boolean).join(", ");
+const hardwareOf = (cell) => data.targets[cell.target].slice(0, 2).filter(Boolean).join(", ");
 const spell = (pairs) => pairs.map((pair) => pair.join(" ")).join(", ");
 
 // With a cell's id, the mark is a link that opens it.

@@ -1,0 +1,431 @@
+"""The one view of a cell, from which the terminal, Markdown, JUnit and the page draw it.
+
+What is measured, simulated, expected, predicted or unknown must never look alike. On the page,
+each basis has its own border. In text, whatever was not measured stands in brackets.
+"""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+from repromatrix.causes.rules import general_advice
+from repromatrix.model import (
+    COMPARISON_CAUSES,
+    Divergence,
+    Expectation,
+    Prediction,
+    PytestResult,
+    Result,
+    Simulation,
+)
+from repromatrix.predict.cells import FAILURES
+from repromatrix.report import words
+from repromatrix.results.checks import Check
+from repromatrix.results.table import Row, Table
+from repromatrix.util.text import count, list_some, one_line
+
+FACTS_TO_COPY = ("log", "again")  # a format must not break these across lines
+
+_LEGEND = {
+    "unexpected": "! not as expected",
+    "reference": "ref: what the others are compared with",
+    "error": "Δ: worst relative L2 error",
+    "no-reference": "no-ref: its reference did not pass in this run",
+    "noise": "±: error between a cell's own runs",
+    "emulated": "emulated: a larger GPU with memory held back",
+    "simulated": "(simulated: ...): not measured, only tried on a card that computes nothing",
+    "not-covered": "not covered: the simulation cannot tell",
+    "expected": "(expected ...): not run, and the matrix file expects this failure",
+    "unknown-error": "Δ?: a change of unknown size",
+    "predicted": "(...?): not run, only predicted from the wheels",
+    "compatible": "kernels load: says nothing of whether the case passes",
+    "cpu": "CPU: what the same stack did on a CPU",
+    "reused": "from: reused, as nothing has changed since that day",
+    "mispredicted": "≠: not as predicted",
+}
+# The verdicts that have no size: in a text grid, and on the page.
+_VERDICTS = {
+    "reference": ("ref", "reference"),
+    "identical": ("identical", "identical"),
+    "no-reference": ("no-ref", "not compared"),
+    "incomparable": ("", "incomparable"),
+}
+_TESTS_FAIL = "Tests fail"
+_MOST_TESTS, _MOST_OTHER_FAILURES = 6, 2
+
+Fact = tuple[str, str | None]  # a label, and its text if there is any
+
+
+class Rank(IntEnum):
+    """Orders marks, so that the first can stand for them all and hide no failure."""
+
+    MEASURED_FAILURE = 0
+    SIMULATED_FAILURE = 1
+    EXPECTED_FAILURE = 2
+    PREDICTED_FAILURE = 3
+    FAILURE_ELSEWHERE = 4
+    UNKNOWN = 5
+    LOADS = 6
+    SIMULATED_RUN = 7
+    PASS = 8
+    PASS_ELSEWHERE = 9
+    UNAVAILABLE = 10
+
+
+class Mark(NamedTuple):
+    """One thing that is known of a cell. `basis`, `tone` and `flags` are classes of marks.css."""
+
+    rank: Rank
+    basis: Literal["measured", "simulated", "expected", "predicted", "unknown"]
+    text: str
+    small: str = ""  # the small print, which says how it is known
+    why: str | None = None
+    advice: str | None = None
+    tone: Literal["good", "bad", "warn", ""] = ""
+    flags: tuple[str, ...] = ()
+
+    @property
+    def classes(self) -> str:
+        return words.sentences("mark", self.basis, self.tone, *self.flags)
+
+    @property
+    def is_failure(self) -> bool:
+        return self.rank < Rank.UNKNOWN
+
+
+_UNKNOWN = Mark(Rank.UNKNOWN, "unknown", "Unknown", "not run")
+_NO_RESULT = {
+    "unavailable": Mark(Rank.UNAVAILABLE, "unknown", "Cannot be installed"),
+    "error": Mark(Rank.UNKNOWN, "unknown", "Could not run", "the host's error", tone="warn"),
+}
+_PREDICTED = {
+    "compatible": Mark(Rank.LOADS, "predicted", "Kernels load", "predicted"),
+    "jit": Mark(Rank.LOADS, "predicted", "Kernels load slowly", "predicted", tone="warn"),
+    "cpu-only": Mark(Rank.UNKNOWN, "predicted", "No GPU code", "predicted", tone="warn"),
+    "unknown": _UNKNOWN,
+}
+
+
+class CellView:
+    """A cell as `text` for a text grid, and as `marks`, of which the first stands for the cell."""
+
+    def __init__(self, row: Row) -> None:
+        self._row = row
+        self._words: list[str] = []
+        self._small_print: list[str] = []
+        self._flags: list[str] = []
+        self.signs: set[str] = set()  # the keys of the legend that its text needs
+
+        if row.is_measured:
+            self.marks = self._measured()
+        elif row.result.status == "not-run":
+            self.marks = self._not_run()
+        else:
+            self._say(row.result.outcome)
+            self._say_flags()
+            self.marks = [_NO_RESULT[row.result.status]._replace(why=row.result.evidence)]
+        self.mark = self.marks[0]
+        self.outcome = " ".join(filter(None, self._words))
+        self.text = f"! {self.outcome}" if row.is_unexpected else self.outcome
+
+    def _say(self, in_text: str, on_page: str = "", sign: str = "") -> None:
+        self._words.append(in_text)
+        self.signs.add(sign)
+        if on_page:
+            self._small_print.append(on_page)
+
+    def _flag(self, name: str, in_text: str, on_page: str) -> None:
+        self._say(in_text, on_page, name)
+        self._flags.append(name)
+
+    def _say_flags(self) -> None:
+        row, result = self._row, self._row.result
+        if row.is_unexpected:
+            self._flag("unexpected", "", "unexpected")
+        if result.emulated:
+            self._flag("emulated", "emulated", "emulated")
+        if result.reused_from:
+            day = (result.observed.time or result.finished)[:10]
+            self._flag("reused", f"from {day}", f"reused from {day}")
+        if is_mispredicted(row) or row.simulation_disagrees:
+            self._flag("mispredicted", "≠", "not as predicted")
+
+    def _measured(self) -> list[Mark]:
+        """Return a mark for each problem that the checks found, or else one for the pass."""
+        row, result, divergence = self._row, self._row.result, self._row.divergence
+        problems = {str(check.problem): check for check in row.failed_checks}
+        if result.status == "pass":
+            is_incomparable = divergence is not None and divergence.verdict == "incomparable"
+            self._say("incomparable" if is_incomparable else ", ".join(problems) or "pass")
+            if divergence:
+                self._say_error(divergence)
+        else:
+            # Other numbers are no problem of their own in a cell that fails.
+            problems = {str(row.failure): row.failed_checks[0]}
+            self._say(f"fail {row.failure}" if result.status == "fail" else result.outcome)
+        if divergence and divergence.noise:
+            self._say(f"±{divergence.noise:.0e}", sign="noise")
+        if result.tests:
+            self._say_tests()
+        self._say_flags()
+
+        small, flags = ", ".join(["measured", *self._small_print]), tuple(self._flags)
+        passed = Mark(Rank.PASS, "measured", "Passes", small, tone="good", flags=flags)
+        return [self._failed(check, passed) for check in problems.values()] or [passed]
+
+    def _failed(self, check: Check, mark: Mark) -> Mark:
+        row, why = self._row, check.evidence
+        if check.is_comparison and row.differs_from:
+            why = f"They differ from {row.differs_from}, and {why}."
+        has_failed = row.result.status == "fail"
+        text = words.title_of(str(check.problem))
+        return mark._replace(
+            rank=Rank.MEASURED_FAILURE,
+            text=_TESTS_FAIL if has_failed and row.result.only_tests_failed else text,
+            why=why,
+            advice=row.advice,
+            tone="bad" if has_failed else "warn",
+        )
+
+    def _say_error(self, divergence: Divergence) -> None:
+        if divergence.verdict in _VERDICTS:
+            self._say(*_VERDICTS[divergence.verdict], divergence.verdict)
+        elif divergence.rel_l2 is not None:
+            error = f"{divergence.rel_l2:.1e}"
+            unbreakable = f"Δ\N{NO-BREAK SPACE}{error}".replace("-", "\N{MINUS SIGN}")
+            self._say(f"Δ{error}", unbreakable, "error")
+        elif divergence.lines:
+            self._say("in text")
+        else:
+            self._say("Δ?", sign="unknown-error")
+
+    def _say_tests(self) -> None:
+        tests = self._row.result.tests
+        statuses = [test.status for test in tests]
+        if failed := statuses.count("fail"):
+            ran = failed + statuses.count("pass")
+            self._say(f"({failed} of {ran})", f"{failed:,} of {ran:,} failed")
+        if missed := words.tally(tests)["not-run"]:
+            self._say(f"({missed} not run)", f"{missed:,} not run")
+
+    def _not_run(self) -> list[Mark]:
+        row, simulation = self._row, self._row.simulation
+        marks = [_UNKNOWN._replace(why=row.result.evidence)]
+        if row.prediction:
+            marks = [predicted_mark(row.prediction)]
+        if row.expectation:
+            marks.append(expected_mark(row.expectation))
+        if row.on_cpu:
+            marks.append(mark_elsewhere(row.on_cpu, "on a CPU"))
+        marks.sort(key=lambda mark: mark.rank)
+        if simulation is None:
+            known = self._known_without_running()
+            self._say(f"({'; '.join(known)})" if known else "not-run")
+            return marks
+
+        # The simulation leads, but it does not hide the sign of a failure that it leaves open.
+        said = f"simulated: {words.simulated_word(simulation)}"
+        is_open = simulation.result is None or simulation_cannot_tell(row)
+        known = self._known_without_running() if is_open else []
+        self._say(f"({'; '.join([said, *known])})", "simulated", "simulated")
+        self.signs.add(simulation.outcome)
+        self._say_flags()
+        simulated = _simulated_mark(simulation)._replace(
+            small=", ".join(self._small_print), flags=("unexpected",) if row.is_unexpected else ()
+        )
+        worst, *others = marks
+        if is_open and worst.is_failure:
+            return [worst._replace(small=f"{worst.small}; {said}"), simulated, *others]
+        return [simulated, *(mark for mark in marks if mark.rank != Rank.UNKNOWN)]
+
+    def _known_without_running(self) -> list[str]:
+        """Put a sign of failure first. That kernels load is said only if there is nothing else."""
+        row, known = self._row, []
+        if row.expectation:
+            known.append(f"expected {words.expected_word(row.expectation.cause)}")
+            self.signs.add("expected")
+        elif row.on_cpu and row.on_cpu.failure:
+            known.append(f"CPU: {short_outcome(row.on_cpu)}")
+            self.signs.add("cpu")
+        prediction = only_predicted(row)
+        if prediction is None or prediction.outcome == expected_cause(row):
+            return known
+        if prediction.outcome != "compatible" or not (known or row.simulation):
+            known.append(f"{words.predicted_word(prediction)}?")
+            self.signs |= {"predicted", prediction.outcome}
+        return known
+
+
+def _simulated_mark(simulation: Simulation) -> Mark:
+    mark = Mark(Rank.SIMULATED_RUN, "simulated", "Runs", why=simulation.evidence)
+    result = simulation.result
+    if result is None:
+        return mark._replace(rank=Rank.UNKNOWN, text="Not covered")
+    if simulation.outcome == "runs":
+        return mark
+    title = words.title_of(words.simulated_word(simulation))
+    text = _TESTS_FAIL if result.only_tests_failed else title
+    return mark._replace(rank=Rank.SIMULATED_FAILURE, text=text, advice=result.advice, tone="bad")
+
+
+def expected_mark(entry: Expectation) -> Mark:
+    text = _TESTS_FAIL if entry.tests else words.title_of(entry.cause)
+    mark = Mark(Rank.EXPECTED_FAILURE, "expected", text, "expected", entry.note, tone="bad")
+    if entry.cause in COMPARISON_CAUSES:
+        return mark._replace(tone="warn")
+    return mark if entry.cause == "unknown" else mark._replace(advice=general_advice()[entry.cause])
+
+
+def predicted_mark(prediction: Prediction) -> Mark:
+    outcome, why = prediction.outcome, prediction.reason
+    if outcome not in FAILURES:
+        return _PREDICTED[outcome]._replace(why=why)
+    text, advice = words.title_of(outcome), general_advice()[outcome]
+    return Mark(Rank.PREDICTED_FAILURE, "predicted", text, "predicted", why, advice, "bad")
+
+
+def mark_elsewhere(row: Row, place: str) -> Mark:
+    """Say what a cell did, to someone with other hardware. It never reads as measured."""
+    there = CellView(row).mark
+    small = "not run here" if row.is_measured else "simulated there"
+    if not there.is_failure:
+        why = "That says little about this hardware."
+        return Mark(Rank.PASS_ELSEWHERE, "unknown", f"Passes {place}", small, why)
+    verb = "Diverges" if row.failure == "diverged" else "Fails"
+    text, why = f"{verb} {place}", ": ".join(filter(None, [there.text, there.why]))
+    return Mark(Rank.FAILURE_ELSEWHERE, "unknown", text, small, why, there.advice, there.tone)
+
+
+def short_outcome(row: Row) -> str:
+    return f"fail {row.failure}" if row.result.status == "fail" else row.failure or "pass"
+
+
+def expected_cause(row: Row) -> str | None:
+    return row.expectation.cause if row.expectation else None
+
+
+def only_predicted(row: Row) -> Prediction | None:
+    """Return the prediction, if it says something that no measurement or simulation does."""
+    if row.result.status != "not-run" or row.simulated_result or not row.prediction:
+        return None
+    return None if row.prediction.outcome == "unknown" else row.prediction
+
+
+def is_mispredicted(row: Row) -> bool:
+    return row.prediction is not None and row.prediction.agrees is False
+
+
+def simulated_failure(row: Row) -> str | None:
+    if row.simulation and row.simulation.outcome not in ("runs", "not-covered"):
+        return words.simulated_word(row.simulation)
+    return None
+
+
+def simulation_cannot_tell(row: Row) -> bool:
+    """Whether the cell runs, and is still expected to fail in a way that could not have shown."""
+    runs = row.simulation is not None and row.simulation.outcome == "runs"
+    return runs and row.expectation is not None and not row.is_unexpected
+
+
+def simulation_disagreement(row: Row) -> str | None:
+    if not (row.simulation_disagrees and row.simulation and row.prediction):
+        return None
+    return (
+        f"Simulation and prediction disagree. Simulated: {words.simulated_word(row.simulation)}. "
+        f"Predicted: {words.prediction_text(row.prediction)}"
+    )
+
+
+def legend(table: Table) -> str:
+    signs = set()
+    for row in table.rows:
+        signs |= CellView(row).signs
+    return "; ".join(text for sign, text in _LEGEND.items() if sign in signs)
+
+
+def cells_to_look_at(table: Table) -> Iterator[tuple[str, Row]]:
+    """Yield a heading for every unexpected cell, and for other trouble one for each reason."""
+    alike: dict[tuple[str, str | None], list[Row]] = {}  # by heading and reason
+    for row in table.rows:
+        if row.is_unexpected:
+            yield one_line(f"{row.cell.id}: {CellView(row).text}, {row.judgement.surprise}"), row
+        elif is_mispredicted(row):
+            yield f"{row.cell.id}: {CellView(row).text}, as expected but not as predicted", row
+        elif reason := simulation_disagreement(row):
+            alike.setdefault((f"{CellView(row).text}, not as predicted", reason), []).append(row)
+        elif row.result.status in _NO_RESULT:
+            alike.setdefault((row.result.status, row.result.evidence), []).append(row)
+    for (heading, _), (first, *others) in alike.items():
+        more = f", like {count(len(others), 'other cell')}" if others else ""
+        yield f"{first.cell.id}: {heading}{more}", first
+
+
+def facts_of(table: Table, row: Row) -> list[tuple[str, str]]:
+    """List what a reader needs in order to look into a cell, each with its label."""
+    facts = list(_simulated_facts(row, row.simulation) if row.simulation else _measured_facts(row))
+    if row.prediction and (row.prediction.agrees is not None or row.simulation_disagrees):
+        facts.append(("predicted", words.prediction_text(row.prediction)))
+    facts.append(("note", row.judgement.note))
+    if row.result.log:
+        facts.append(("log", str(table.root / row.result.log)))
+    facts.append(("again", row.reproduce))
+    return [(label, one_line(text)) for label, text in facts if text]
+
+
+def _simulated_facts(row: Row, simulation: Simulation) -> Iterator[Fact]:
+    yield "simulated", f"on {simulation.hardware}; nothing was measured"
+    if simulated_failure(row) and simulation.outcome != "unknown":
+        yield "cause", words.title_of(simulation.outcome)
+    yield "evidence", simulation.evidence
+    if simulation.result:
+        surprising = [test for test in simulation.result.tests if test.id in row.judgement.tests]
+        for test in surprising[:_MOST_TESTS]:
+            yield "test", f"{test.id}: {test.evidence or 'runs'}"
+    yield "peak", words.peak_by_card(simulation)
+    if simulation.read_computed_values:
+        yield "caution", words.READ_VALUES
+    yield "try", words.simulated_advice(simulation)
+
+
+def _measured_facts(row: Row) -> Iterator[Fact]:
+    result, divergence = row.result, row.divergence
+    # Known failures may be many, so they are left out where another test was a surprise.
+    surprising = set(row.judgement.tests)
+    tests = [test for test in result.tests if test.id in surprising or not surprising]
+    failed = [test for test in tests if test.status == "fail"]
+    others = _other_failures(result, failed)
+
+    if result.cause and result.cause != "unknown":
+        yield "cause", words.title_of(result.cause)
+    evidence = result.evidence
+    if result.only_tests_failed and result.status == "fail":
+        evidence = others[0] if failed else None
+    if divergence:
+        evidence = evidence or divergence.detail
+        others += map(words.line_text, divergence.lines[1:])
+    yield "evidence", evidence
+    for check in row.failed_checks:
+        if check.is_comparison and check.evidence not in (evidence or ""):
+            yield check.name, check.evidence
+    for other in others:
+        if other != evidence:
+            yield "also", other
+
+    if surprising:
+        yield "passed", list_some([test.id for test in tests if test.status == "pass"])
+    yield "tests", words.tally_text(result.tests)
+    if divergence and divergence.detail:
+        yield "reference", divergence.reference
+    yield "try", row.advice
+
+
+def _other_failures(result: Result, failed: list[PytestResult]) -> list[str]:
+    lines = [f"{test.id}: {test.evidence}" for test in failed[:_MOST_TESTS]]
+    for test in failed[:_MOST_TESTS]:
+        for other in test.also[:_MOST_OTHER_FAILURES]:
+            lines.append(f"{test.id}: {other.evidence}")
+    for other in result.also[:_MOST_OTHER_FAILURES]:
+        lines.append(f"in another repeat: {other.evidence}")
+    if len(failed) > _MOST_TESTS:
+        lines.append(f"{len(failed) - _MOST_TESTS} more failed tests")
+    return lines

@@ -1,0 +1,171 @@
+"""Causes, predictions, simulations, changes and selectors in plain words."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import get_args
+
+from more_itertools import unique_everseen
+
+from repromatrix.causes.rules import cause_descriptions
+from repromatrix.model import (
+    Change,
+    LineDifference,
+    Prediction,
+    PytestOutcome,
+    PytestResult,
+    Simulation,
+    Term,
+)
+from repromatrix.results.checks import cause_or_exception
+from repromatrix.results.patterns import GPU, is_version
+from repromatrix.util.text import list_some, one_line
+from repromatrix.util.units import format_size
+
+READ_VALUES = "The script read values that were not computed, so a real run may take another path."
+
+_TITLES = {"diverged": "Numbers diverge", "flaky": "Flaky"}
+# A prediction is about loading kernels, and "compatible" would promise that the case works.
+_PREDICTIONS = {"compatible": "kernels load", "jit": "kernels compile first"}
+_OUTCOME_OF_STATUS: dict[str, PytestOutcome] = {
+    "pass": "passed",
+    "fail": "failed",
+    "skip": "skipped",
+}
+_BUILTIN_KEYS = {
+    "python": "Python",
+    "cuda": "CUDA",
+    "gpu": "the GPU",
+    "driver": "the driver",
+    "stack": "the stack",
+    "target": "the target",
+    "image": "the image",
+    "interpreter": "the interpreter",
+}
+_DEVICES = {("any",): "it runs on a GPU", ("none",): "it runs on a CPU"}
+_VERSION_BOUNDS = {">=": "{} or newer", "<": "older than {}", "==": "{}"}
+_DAY_BOUNDS = {">=": "{} or later", "<=": "{} or earlier"}
+_NUMBER_BOUNDS = {">=": "{} or more", "<=": "{} or less"}
+
+
+def sentences(*parts: str | None) -> str:
+    """Join the parts that are not empty, on one line."""
+    return one_line(" ".join(filter(None, parts)))
+
+
+def series(words: Iterable[str], conjunction: str = "or") -> str:
+    """Join distinct words as in `a, b or c`."""
+    *others, last = unique_everseen(words)
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def title_of(failure: str) -> str:
+    """Describe a failure in a few words. An exception's class is its own title."""
+    described = cause_descriptions().get(failure)
+    return described.title if described else _TITLES.get(failure, failure)
+
+
+def expected_word(cause: str) -> str:
+    """`accept` mostly writes `cause: unknown`, and "expected unknown" would not read as failing."""
+    return "failure" if cause == "unknown" else cause
+
+
+def predicted_word(prediction: Prediction) -> str:
+    return _PREDICTIONS.get(prediction.outcome, prediction.outcome)
+
+
+def prediction_text(prediction: Prediction) -> str:
+    return f"{predicted_word(prediction)}. {prediction.reason}"
+
+
+def simulated_word(simulation: Simulation) -> str:
+    """Return `runs`, `not covered`, a cause or an exception's class. It is never `pass`."""
+    if simulation.result is None:
+        return "not covered"
+    return "runs" if simulation.outcome == "runs" else cause_or_exception(simulation.result)
+
+
+def simulated_advice(simulation: Simulation) -> str | None:
+    return simulation.result.advice if simulation.result else None
+
+
+def peak_bytes(simulation: Simulation) -> int:
+    return max(simulation.peak_gpu_bytes_by_card, default=0)
+
+
+def peak_by_card(simulation: Simulation) -> str | None:
+    if not peak_bytes(simulation):
+        return None
+    peaks = simulation.peak_gpu_bytes_by_card
+    if len(peaks) == 1:
+        return format_size(peaks[0])
+    return ", ".join(f"{format_size(peak)} on card {card}" for card, peak in enumerate(peaks))
+
+
+def outcome_of(test: PytestResult) -> PytestOutcome:
+    return test.outcome or _OUTCOME_OF_STATUS[test.status]
+
+
+def tally(tests: Iterable[PytestResult]) -> dict[str, int]:
+    found = Counter(map(outcome_of, tests))
+    return {outcome: found[outcome] for outcome in get_args(PytestOutcome)}
+
+
+def tally_text(tests: Iterable[PytestResult]) -> str:
+    return counts_text(tally(tests))
+
+
+def counts_text(counts: dict[str, int]) -> str:
+    """Return "3 passed, 1 failed", without the zeros."""
+    return ", ".join(f"{number:,} {word}" for word, number in counts.items() if number)
+
+
+def line_text(line: LineDifference) -> str:
+    ours = repr(line.cell) if line.cell else "nothing"
+    theirs = repr(line.reference) if line.reference else "nothing"
+    return f"line {line.line} has {ours}, and the reference has {theirs}"
+
+
+def ignored_text(kinds: Iterable[str]) -> str:
+    return f"Ignored in outputs: {list_some(list(kinds))}."
+
+
+def change_text(change: Change) -> str:
+    outcomes = " → ".join(unique_everseen([change.before, change.after]))
+    text = f"{change.kind.replace('-', ' ')} ({outcomes})."
+    if change.failing_tests:
+        text += f" Now failing: {list_some(change.failing_tests)}."
+    if change.fixed_tests:
+        text += f" Passing again: {list_some(change.fixed_tests)}."
+    if change.changed:
+        text += f" Changed: {list_some(change.changed, 8)}."
+    elif "unavailable" not in (change.before, change.after):
+        text += " Nothing that is recorded has changed."
+    return one_line(text)
+
+
+def selector_text(selector: Sequence[Term]) -> str:
+    return series(map(_term_text, selector), "and")
+
+
+def _term_text(term: Term) -> str:
+    key = term.kind, term.name
+    if key == GPU and term.values in _DEVICES:
+        return _DEVICES[term.values]
+    subject, bounds = term.name, _NUMBER_BOUNDS
+    if term.kind == "builtin":
+        subject, bounds = _BUILTIN_KEYS.get(term.name, term.name), _DAY_BOUNDS
+    if is_version(key):
+        bounds = _VERSION_BOUNDS
+    return f"{subject} is {series(_range_text(value, bounds) for value in term.values)}"
+
+
+def _range_text(value: str, bounds: dict[str, str]) -> str:
+    """Spell out a range such as `>=1,<2`. Any other value stays as it was typed."""
+    words = []
+    for bound in value.split(","):
+        found = re.fullmatch(r"([<>=]=|<)(\d\S*)", bound)
+        if not found or found[1] not in bounds:
+            return value or "empty"
+        words.append(bounds[found[1]].format(found[2]))
+    return " but ".join(words)
