@@ -9,11 +9,9 @@ from collections import Counter
 from pathlib import Path
 
 from repromatrix.environments import conda
-from repromatrix.packages.download import download
-from repromatrix.packages.releases import list_releases
+from repromatrix.packages.releases import Releases, download
 from repromatrix.predict.contents import PlainReader
-from repromatrix.predict.elf import Elf
-from repromatrix.predict.scan import PTX, SASS, registered_containers
+from repromatrix.predict.elf import PTX, SASS, Elf
 
 PROJECT, VERSION, LIBRARY = "mxnet-cu110", "1.8.0.post0", "mxnet/libmxnet.so"
 Counts = Counter[tuple[int, int]]
@@ -21,7 +19,7 @@ Counts = Counter[tuple[int, int]]
 
 def ours(library: Path) -> Counts:
     with library.open("rb") as file:
-        found = registered_containers(Elf(PlainReader(file, library.stat().st_size)))
+        found = Elf(PlainReader(file, library.stat().st_size)).registered_containers()
     counts: Counts = Counter()
     for entries, times in found.items():
         for entry in entries:
@@ -40,7 +38,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         conda.install(conda.solve(["cuda-cuobjdump"], "12.9"), folder / "cuda")
-        link = next(r.wheels[0] for r in list_releases(PROJECT) if str(r.version) == VERSION)
+        link = next(r.wheels[0] for r in Releases().all(PROJECT) if str(r.version) == VERSION)
         with (
             download(link.file.url, None, [link.index_url]) as file,
             zipfile.ZipFile(file) as archive,

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from repromatrix.cli.check import command
 from repromatrix.errors import HarnessError, UsageError
+from repromatrix.packages.releases import _list_releases
 from support.binaries import LINUX, torch_files
 from support.framework_index import add_frameworks
 from support.index import Index
@@ -17,6 +18,7 @@ from support.pages import PHONE, accessibility_faults, scrolls_sideways, served,
 
 def check(env, *arguments):
     """Runs the command in this process, which is quicker, and returns what it prints."""
+    _list_releases.cache_clear()
     app = typer.Typer()
     app.command()(command)
     return CliRunner().invoke(app, arguments, env=env, catch_exceptions=False).stdout

@@ -8,9 +8,9 @@ import pytest
 
 from repromatrix.errors import UsageError
 from repromatrix.hardware import gpus
+from repromatrix.packages.releases import _list_releases
 from repromatrix.predict.rules import Hardware
 from repromatrix.tools.check.package_set import SetJudge
-from repromatrix.tools.check.resolver import read_request
 from support.binaries import LINUX, elf, extension, torch_exporting, write_wheel
 from support.index import wheel
 
@@ -26,6 +26,7 @@ def torch(version):
 @pytest.fixture(autouse=True)
 def releases(index, tmp_path, monkeypatch):
     """torchvision declares its torch. codec does not, and only its symbols tell."""
+    _list_releases.cache_clear()  # each test has another index
     for name, value in {**index.env, "REPROMATRIX_CACHE": str(tmp_path / "cache")}.items():
         monkeypatch.setenv(name, value)
     for version, own, day in (("2.4.0", "0.19", "2024-07-01"), ("2.5.0", "0.20", "2024-10-01")):
@@ -41,7 +42,7 @@ def judge(*cards, any_gpu=False):
 
 
 def together(*arguments, files=(), on=(), any_gpu=False):
-    return judge(*on, any_gpu=any_gpu).judge_request(read_request(arguments, files), None)[1]
+    return judge(*on, any_gpu=any_gpu).judge_request(arguments, files, None).verdict
 
 
 def test_the_command_names_the_package_to_change(project):
@@ -103,10 +104,10 @@ def test_an_installed_environment_is_read_and_never_run(project, index, tmp_path
     said = project.cli("check", "--env", environment / "bin/python", "--gpu", "A100").stdout
     assert "Together  compatible" in said
     install("torchvision", "0.19", ["torch==2.4.0"], {"k.so": extension([OLD])})
-    found = judge().judge_installed(str(environment))[1]
+    found = judge().judge_installed(str(environment)).verdict
     assert (found.outcome, found.changes) == ("dependency-conflict", {"torchvision": "0.20"})
     index.status = 503
-    assert "Install 'torch==2.4.0'" in judge().judge_installed(str(environment))[1].reason
+    assert "Install 'torch==2.4.0'" in judge().judge_installed(str(environment)).verdict.reason
     assert not (tmp_path / "ran").exists()
     (folder / "torch-2.5.0.dist-info/RECORD").write_text("a,b,c,d,e")
     with pytest.raises(UsageError, match="torch cannot be read"):

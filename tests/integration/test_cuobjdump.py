@@ -7,8 +7,7 @@ from collections import Counter
 
 from repromatrix.environments import conda
 from repromatrix.predict.contents import PlainReader
-from repromatrix.predict.elf import Elf
-from repromatrix.predict.scan import PTX, SASS, registered_containers
+from repromatrix.predict.elf import PTX, SASS, Elf
 
 KERNEL = ".version {isa}\n.target sm_{arch}\n.address_size 64\n.visible .entry k() {{ ret; }}\n"
 
@@ -35,7 +34,7 @@ def test_it_agrees_with_cuobjdump_on_what_nvidias_tools_built(tmp_path):
     run("cc", "-shared", "-z", "noexecstack", "code.s", "-o", "code.so")
 
     data = (tmp_path / "code.so").read_bytes()
-    containers = registered_containers(Elf(PlainReader(io.BytesIO(data), len(data))))
+    containers = Elf(PlainReader(io.BytesIO(data), len(data))).registered_containers()
     entries = [entry for entries in containers for entry in entries]
     for kind, flag in ((SASS, "--list-elf"), (PTX, "--list-ptx")):
         theirs = re.findall(r"sm_(\d+)", run("cuobjdump", flag, "code.so"))

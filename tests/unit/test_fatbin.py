@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from repromatrix.predict.contents import DeflatedReader, PlainReader
 from repromatrix.predict.elf import DamagedError, open_elf
 from repromatrix.predict.rules import Hardware, predict_wheel
-from repromatrix.predict.scan import registered_containers, scan
+from repromatrix.predict.wheels import scan
 from support.binaries import LINUX, container, elf, library, torch_files
 from support.index import wheel
 from support.project import REPOSITORY
@@ -23,7 +23,7 @@ from support.project import REPOSITORY
 
 def read(data):
     found = open_elf(PlainReader(io.BytesIO(data), len(data)))
-    return found and registered_containers(found)
+    return found and found.registered_containers()
 
 
 def scanned(files, name="ext", version="1.0", requires=()):

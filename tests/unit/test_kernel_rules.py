@@ -6,7 +6,7 @@ import pytest
 
 from repromatrix.hardware import gpus
 from repromatrix.predict.rules import Hardware, predict_wheel
-from repromatrix.predict.scan import scan
+from repromatrix.predict.wheels import scan
 from support.binaries import LINUX, container, elf, library
 from support.index import wheel
 

@@ -6,10 +6,10 @@ import zipfile
 import pytest
 
 from repromatrix.predict.contents import WheelContents
-from repromatrix.predict.scan import named
+from repromatrix.predict.wheels import named
 from repromatrix.tools.check.conflicts import binary_conflicts, declared_conflicts
 from repromatrix.tools.check.members import member_in
-from repromatrix.tools.check.package_set import gpu_verdict
+from repromatrix.tools.check.package_set import SetJudge
 from support.binaries import LINUX, container, elf, extension, library, torch_exporting
 from support.index import wheel
 
@@ -20,7 +20,8 @@ EMPTY, ZEROS = "_ZN2at5emptyEv", "_ZN2at5zerosEv"
 
 def member(name, version, files=None, requires=()):
     filename, data = wheel(name, version, requires, files, LINUX)
-    return member_in(WheelContents(zipfile.ZipFile(io.BytesIO(data))), named(filename))
+    contents = WheelContents(zipfile.ZipFile(io.BytesIO(data)))
+    return member_in(contents, named(filename), contents.requirements())
 
 
 def conflicts(*members):
@@ -140,4 +141,4 @@ def test_declared_requirements_follow_markers_and_ignore_a_builds_label():
 )
 def test_a_package_that_only_watches_gpus_is_no_sign_of_cuda(name, outcome):
     members = {name: member(name, "12.0")}
-    assert gpu_verdict([], members, resolver=None, any_gpu=True).outcome == outcome
+    assert SetJudge([], True, print).verdict(members, [], resolver=None).outcome == outcome

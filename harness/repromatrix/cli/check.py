@@ -14,14 +14,12 @@ import typer
 
 from repromatrix.cli.console import console_for, showing_progress
 from repromatrix.cli.options import JsonOption
-from repromatrix.errors import UnavailableError, UsageError, suggest
+from repromatrix.errors import UsageError, suggest
 from repromatrix.hardware import gpus
 from repromatrix.hardware.inventory import inventory
 from repromatrix.predict.rules import Hardware
-from repromatrix.tools.check import output as checks
-from repromatrix.tools.check import page as check_page
-from repromatrix.tools.check.page import Shelf, shelves_for, usual_drivers
-from repromatrix.tools.check.wheels import Checker, CheckResult, SetVerdict
+from repromatrix.tools.check import output, page
+from repromatrix.tools.check.wheels import Checker
 from repromatrix.util.versions import to_specifier
 
 
@@ -88,16 +86,18 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Predict from a wheel whether it will load on a GPU and a driver. Needs no GPU."""
-    hardware_list = hardware_for(gpu or [], driver or [], arch)
+    builds, gpu, driver = builds or [], gpu or [], driver or []
+    if as_json:
+        format = "json"
     if python is not None and not re.fullmatch(r"3\.\d+(\.\d+)?", python):
         raise UsageError(f"--python {python}: write it as 3.11.")
-    as_set, as_page = bool(together or requirements or env), format == "html" and not as_json
-    if as_set and (every or deep or as_page):
+    as_set = together or requirements or env
+    if as_set and (every or deep or format == "html"):
         raise UsageError("--every, --deep and --format html are for single packages, not a set.")
-    if as_page:
-        cards = dict.fromkeys((h.gpu, h.capability) for h in hardware_list) if gpu else {}
-        write_page(builds or [], list(cards), list(map(_driver, driver or [])), python, arch)
+    if format == "html":
+        _write_page(builds, hardware_for(gpu or gpus.known_models(), [], arch), driver, python)
         return
+    hardware = hardware_for(gpu, driver, arch)
     if env and (builds or requirements or python or arch):
         raise UsageError(
             "--env judges what is installed, so it takes no packages, -r, --python or --arch."
@@ -111,53 +111,63 @@ def command(
                 progress.working("check", f"reading {os.path.basename(name)}")
 
         if as_set:
-            from repromatrix.tools.check.package_set import SetJudge
-            from repromatrix.tools.check.resolver import read_request
+            from repromatrix.tools.check.package_set import SetJudge  # slow to import
 
-            judge = SetJudge(hardware_list, not (gpu or inventory().gpus), on_read)
+            judge = SetJudge(hardware, not (gpu or inventory().gpus), on_read)
             if env:
-                results, verdict = judge.judge_installed(env)
+                results = [judge.judge_installed(env)]
             else:
-                request = read_request(builds or [], requirements or [])
-                results, verdict = judge.judge_request(request, python)
+                results = [judge.judge_request(builds, requirements or [], python)]
         else:
-            checker = Checker(hardware_list, python, deep, every, on_read)
-            results, verdict = [checker.check(build) for build in builds or ()], None
-    _write(results, verdict, "json" if as_json else format)
-    if verdict:
-        raise typer.Exit(int(verdict.outcome != "compatible"))
-    outcomes = [{p.prediction.outcome for p in result.predictions} for result in results]
-    raise typer.Exit(int(any("compatible" not in found for found in outcomes)))
-
-
-def _write(results: Sequence[CheckResult], verdict: SetVerdict | None, format: str) -> None:
+            checker = Checker(hardware, python, deep, every, on_read)
+            results = [checker.check(build) for build in builds]
     if format == "json":
-        sys.stdout.write(checks.as_json(results, verdict))
+        sys.stdout.write(output.as_json(results))
     elif format == "markdown":
-        command_line = shlex.join(["repromatrix", *sys.argv[1:]])
-        sys.stdout.write(checks.as_markdown(results, verdict, command_line))
+        sys.stdout.write(output.as_markdown(results, shlex.join(["repromatrix", *sys.argv[1:]])))
     else:
-        checks.show(results, verdict, console_for(sys.stdout))
+        output.show(results, console_for(sys.stdout))
+    raise typer.Exit(0 if all(result.is_compatible for result in results) else 1)
+
+
+def _write_page(
+    builds: list[str], cards: list[Hardware], driver_options: list[str], python: str | None
+) -> None:
+    drivers = [_driver(text) for text in driver_options]
+    with showing_progress() as progress:
+        text = page.render(
+            builds,
+            cards,
+            drivers,
+            python,
+            lambda name: progress.working("check", f"reading {name}"),
+        )
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # the encoding it declares
+    sys.stdout.write(text)
 
 
 def hardware_for(
     gpu_options: Sequence[str], driver_options: Sequence[str], arch: str | None = None
 ) -> list[Hardware]:
     """Pair each GPU with each driver. The default is this host's GPUs, or common ones."""
-    versions: list[str | None] = [_driver(text) for text in driver_options]
-    cards: list[tuple[str, int | None]]
+    drivers: list[str | None] = [_driver(text) for text in driver_options]
+    cards: dict[str, int | None]
     if gpu_options:
-        cards = [(n.strip(), _capability(n.strip())) for n in ",".join(gpu_options).split(",")]
+        names = [name.strip() for name in ",".join(gpu_options).split(",")]
+        cards = {name: _capability(name) for name in names}
     elif own := inventory().gpus:
-        cards = [(gpu.name, gpu.capability or gpus.capability_of(gpu.name)) for gpu in own]
-        versions = versions or [inventory().driver]
+        cards = {gpu.name: gpu.capability or gpus.capability_of(gpu.name) for gpu in own}
+        drivers = drivers or [inventory().driver]
         arch = arch or platform.machine()
     else:
-        grid = hardware_for(gpus.common_models(), driver_options, arch)
-        return [hardware for hardware in grid if not hardware.conflict] or grid
-    return list(
-        dict.fromkeys(Hardware(*card, d, arch) for d in versions or [None] for card in cards)
-    )
+        common = hardware_for(gpus.common_models(), driver_options, arch)
+        return [hardware for hardware in common if not hardware.conflict] or common
+    pairs = []
+    for driver in dict.fromkeys(drivers or [None]):
+        for name, capability in cards.items():
+            pairs.append(Hardware(name, capability, driver, arch))
+    return pairs
 
 
 def _capability(name: str) -> int:
@@ -182,57 +192,3 @@ def _driver(text: str) -> str:
             "as in 535 or 535.104.05: nvidia-smi prints it as 'Driver Version'."
         )
     return spelled
-
-
-# `check --format html`: the page that says which build to install.
-
-
-_OLDEST_PYTHON = 9
-
-
-def write_page(
-    builds: Sequence[str],
-    cards: Sequence[tuple[str, int | None]],
-    drivers: Sequence[str],
-    python: str | None,
-    arch: str | None,
-) -> None:
-    """What is left out stands for all: each framework, card, driver and Python."""
-    cards = cards or [(model, gpus.capability_of(model)) for model in gpus.known_models()]
-    hardware = [Hardware(name, capability, arch=arch) for name, capability in cards]
-    shelves = shelves_for(builds)
-    with showing_progress() as progress:
-        for shelf in shelves:
-            shelf.list_builds(
-                sorted({card.machine for card in hardware}),
-                lambda filename: progress.working("check", f"reading {filename}"),
-            )
-        _report_unread(shelves, must_be_whole=bool(builds))
-        pythons = [python] if python else _pythons_of(shelves)
-        page = check_page.render(shelves, hardware, drivers or usual_drivers(), pythons)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # the encoding it declares
-    sys.stdout.write(page)
-
-
-def _report_unread(shelves: Sequence[Shelf], *, must_be_whole: bool) -> None:
-    """An index that is down leaves a gap, which the page names. With no build there is no page."""
-    errors = {source: error for shelf in shelves for source, error in shelf.unread.items()}
-    empty = [shelf for shelf in shelves if not any(shelf.builds.values())]
-    if len(empty) == len(shelves) or (must_be_whole and (errors or empty)):
-        for error in errors.values():
-            if isinstance(error, UnavailableError):
-                raise UsageError(f"{error} Check the name.")
-            raise error
-        raise UsageError(f"{empty[0].sources[0].read} matches no wheel for Linux. Widen the range.")
-    for source, error in errors.items():
-        print(f"Not read: {source.label}. {error}", file=sys.stderr)
-
-
-def _pythons_of(shelves: Sequence[Shelf]) -> list[str]:
-    """Offer every Python up to 3.14, or up to a newer one that some wheel names."""
-    every = (build for shelf in shelves for builds in shelf.builds.values() for build in builds)
-    names = " ".join(link.file.filename for build in every for link in build.links)
-    minors = [int(minor) for minor in re.findall(r"-cp3(\d+)-", names)]
-    newest = max([*minors, 14])
-    return [f"3.{minor}" for minor in range(_OLDEST_PYTHON, newest + 1)]

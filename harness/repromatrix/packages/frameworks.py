@@ -1,16 +1,27 @@
-"""The rows of `data/frameworks.yaml`, which explains each field."""
+"""The frameworks that we know, and their own package indexes.
 
+`data/frameworks.yaml` holds the facts, and explains each field.
+"""
+
+import contextlib
+import os
 import re
+import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 
-from repromatrix.disk.files import load_data
+from uv import find_uv_bin
+
+from repromatrix.disk.files import digest, load_data, own_dir, write_durably
+from repromatrix.errors import HarnessError
 from repromatrix.model import FrozenModel
+from repromatrix.util.verbose import run_command
 from repromatrix.util.versions import major_minor, satisfies
 
 
 class GpuBuild(FrozenModel):
-    """Names a framework's distribution for a range of CUDA versions."""
+    """A framework's distribution for a range of CUDA versions."""
 
     cuda: str
     name: str
@@ -19,7 +30,7 @@ class GpuBuild(FrozenModel):
 
 
 class Libraries(FrozenModel):
-    """Lists the conda-forge libraries that some builds of a framework need."""
+    """The conda-forge libraries that some builds of a framework need."""
 
     version: str = "any"
     cuda: str = "any"
@@ -27,7 +38,7 @@ class Libraries(FrozenModel):
 
 
 class OwnIndex(FrozenModel):
-    """Says how to reach a framework's own package indexes."""
+    """How to reach a framework's own package indexes."""
 
     title: str
     uv_option: str
@@ -37,8 +48,6 @@ class OwnIndex(FrozenModel):
 
 
 class Framework(FrozenModel):
-    """Holds all that is particular to one framework."""
-
     name: str
     family: str
     cpu: str | None
@@ -71,19 +80,17 @@ class Framework(FrozenModel):
             "tag": cuda.replace(".", ""),
             "major": cuda.partition(".")[0],
             "mkl": mkl,
-            "-mkl": mkl and "-mkl",
+            "-mkl": "-mkl" if mkl else "",
         }
-        on_cpu = [GpuBuild(cuda="none", name=self.cpu)] if self.cpu else []
-        return [
-            GpuBuild(
-                cuda=cuda,
-                name=build.name.format_map(fields),
-                extra=build.extra and build.extra.format_map(fields),
-                version=build.version,
-            )
-            for build in (*on_cpu, *self.gpu)
-            if satisfies(cuda, build.cuda)
-        ]
+        builds = []
+        if self.cpu and cuda == "none":
+            builds.append(GpuBuild(cuda=cuda, name=self.cpu.format_map(fields)))
+        for build in self.gpu:
+            if satisfies(cuda, build.cuda):
+                name = build.name.format_map(fields)
+                extra = build.extra.format_map(fields) if build.extra else None
+                builds.append(GpuBuild(cuda=cuda, name=name, extra=extra, version=build.version))
+        return builds
 
     def lacks_plugin(self, versions: Mapping[str, str], cuda: str) -> bool:
         """Whether these packages would run it on the CPU, though `cuda` was asked for."""
@@ -101,36 +108,105 @@ class Framework(FrozenModel):
         return None
 
     def default_cuda_of(self, version: str) -> str | None:
-        found = (cuda for wanted, cuda in self.default_cuda.items() if satisfies(version, wanted))
-        return next(found, None)
+        for releases, cuda in self.default_cuda.items():
+            if satisfies(version, releases):
+                return cuda
+        return None
 
 
 @cache
-def frameworks() -> tuple[Framework, ...]:
-    return tuple(Framework(name=name, **row) for name, row in load_data("frameworks.yaml").items())
+def frameworks() -> list[Framework]:
+    return [Framework(name=name, **row) for name, row in load_data("frameworks.yaml").items()]
 
 
 @cache
 def framework_of(distribution: str) -> Framework | None:
-    return next((f for f in frameworks() if re.fullmatch(f.family, distribution)), None)
-
-
-def cuda_in_name(distribution: str) -> str | None:
-    """Return the CUDA version in a distribution's name: `11.0` for `mxnet-cu110`."""
-    found = framework_of(distribution) and re.search(
-        r"-cu(?:da)?(\d+)(\d)(?!x)(?:mkl)?$", distribution
-    )
-    return f"{found[1]}.{found[2]}" if found else None
-
-
-def cuda_runtimes(versions: Mapping[str, str]) -> dict[str, str]:
-    """Pick the packages that hold the CUDA runtime, and return the major.minor of each."""
-    names = r"nvidia-cuda-runtime(-cu\d+)?|cuda-cudart|cudatoolkit"
-    return {n: major_minor(version) for n, version in versions.items() if re.fullmatch(names, n)}
+    for framework in frameworks():
+        if re.fullmatch(framework.family, distribution):
+            return framework
+    return None
 
 
 @cache
 def plain_name(name: str) -> str:
     """Return a build's framework: `mxnet` for `mxnet-cu110`, `torch` for conda's `pytorch`."""
-    framework = framework_of(name) or next((f for f in frameworks() if f.conda == name), None)
-    return framework.name if framework else name
+    for framework in frameworks():
+        if framework is framework_of(name) or framework.conda == name:
+            return framework.name
+    return name
+
+
+def cuda_in_name(distribution: str) -> str | None:
+    """Return the CUDA version in a distribution's name: `11.0` for `mxnet-cu110`."""
+    found = re.search(r"-cu(?:da)?(\d+)(\d)(?!x)(?:mkl)?$", distribution)
+    return f"{found[1]}.{found[2]}" if found and framework_of(distribution) else None
+
+
+def cuda_runtimes(versions: Mapping[str, str]) -> dict[str, str]:
+    """Pick the packages that hold the CUDA runtime, and return the major.minor of each."""
+    names = r"nvidia-cuda-runtime(-cu\d+)?|cuda-cudart|cudatoolkit"
+    return {name: major_minor(versions[name]) for name in versions if re.fullmatch(names, name)}
+
+
+@dataclass(frozen=True)
+class BuildIndex:
+    """A framework's own index for one build, labelled `cpu` or like `cu118`, as PyTorch has."""
+
+    label: str
+
+    @classmethod
+    def for_cuda(cls, cuda: str) -> "BuildIndex":
+        return cls("cpu" if cuda == "none" else f"cu{cuda.replace('.', '')}")
+
+    @property
+    def framework(self) -> Framework:
+        """Only one framework can have its own indexes, because a lock stores just the label."""
+        (framework,) = (framework for framework in frameworks() if framework.own_index)
+        return framework
+
+    @property
+    def settings(self) -> OwnIndex:
+        assert self.framework.own_index
+        return self.framework.own_index
+
+    @property
+    def advice(self) -> str:
+        return (
+            f"This build is on {self.settings.title}. Set {self.settings.mirror_variable} to a "
+            "mirror, or take it from conda-forge with "
+            f"'conda: {{{self.framework.conda}: VERSION}}'."
+        )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The packages that may be taken from it. It serves more, but only old releases of them."""
+        return (self.framework.name, *self.framework.companions, *self.settings.also_serves)
+
+    def serves(self, name: str, version: str) -> bool:
+        """Whether a locked release is one that came from this index."""
+        return name in self.names and ("+" in version or name not in self.settings.also_serves)
+
+    def url(self) -> str:
+        mirror = os.getenv(self.settings.mirror_variable)
+        return f"{mirror.rstrip('/')}/{self.label}/" if mirror else self.public_url()
+
+    def public_url(self) -> str:
+        return f"{_public_root(self.settings.uv_option, self.framework.name)}/{self.label}/"
+
+
+@cache
+def _public_root(option: str, project: str) -> str:
+    """Ask each installed uv once where the indexes are. Its log says so, even offline."""
+    uv = find_uv_bin()
+    answer = own_dir() / "indexes" / digest([project, os.path.getmtime(uv)])
+    with contextlib.suppress(OSError):
+        return answer.read_text("utf-8")
+    command = [uv, "pip", "compile", "-", "--offline", "--no-config", "--no-cache", "-v"]
+    command += ["--python", sys.executable, option, "cpu"]
+    said = run_command(command, input=project, env={}).stderr
+    found = re.search(rf"(https://\S+)/cpu/{project}/", said)
+    if not found:
+        raise HarnessError(f"uv does not say where {project}'s own indexes are: {said[-200:]}")
+    with contextlib.suppress(OSError):  # a cache that cannot be written is not an error
+        write_durably(answer, found[1].encode())
+    return found[1]

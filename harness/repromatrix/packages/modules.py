@@ -14,9 +14,9 @@ def package_of(module: str) -> str | None:
 
 def providers_of(module: str) -> list[str]:
     """List the packages that provide a module such as `google.protobuf.x`, the usual one first."""
-    parts = module.split(".")
-    prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
-    return next((_providers()[name] for name in prefixes if name in _providers()), [])
+    while module and module not in _providers():
+        module = module.rpartition(".")[0]
+    return _providers().get(module, [])
 
 
 def is_known(package: str) -> bool:
@@ -39,5 +39,9 @@ def was_in_python_3(module: str) -> bool:
 @cache
 def _providers() -> dict[str, list[str]]:
     table = load_data("packages.yaml")
-    alike = {module: [str(canonicalize_name(module))] for module in table["same_name"].split()}
-    return alike | {module: names.split() for module, names in table["other_name"].items()}
+    providers: dict[str, list[str]] = {}
+    for module in table["same_name"].split():
+        providers[module] = [canonicalize_name(module)]
+    for module, packages in table["other_name"].items():
+        providers[module] = packages.split()
+    return providers

@@ -10,7 +10,9 @@ bundle: Path | None = None
 
 def lacking(what: str) -> HarnessError:
     """Return the error for something that only an index could give."""
-    where, flag = (f"The bundle {bundle.name}", " --bundle FILE") if bundle else ("The cache", "")
+    where, flag = "The cache", ""
+    if bundle:
+        where, flag = f"The bundle {bundle.name}", " --bundle FILE"
     return HarnessError(
         f"{where} lacks {what}, and this run is offline. "
         f"Run `repromatrix build{flag}` where the index can be reached."

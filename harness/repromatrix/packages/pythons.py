@@ -1,6 +1,7 @@
 """The releases of Python that cells can use, and which of them was usual on a given day."""
 
 import datetime
+import sys
 
 _RELEASE_DAYS = {
     "3.6": "2016-12-23",
@@ -15,6 +16,7 @@ _RELEASE_DAYS = {
     "3.15": "2026-10-01",
 }
 PYTHONS = tuple(_RELEASE_DAYS)  # oldest first
+OUR_PYTHON = f"3.{sys.version_info.minor}"  # the one that runs repromatrix
 # PyTorch and TensorFlow have mostly had wheels for a new Python within eight months.
 _WAIT_FOR_WHEELS = datetime.timedelta(days=240)
 

@@ -1,14 +1,21 @@
-"""A project's releases and wheels, as the package index lists them."""
+"""Asking the package index: listing a project's releases, and downloading their wheels."""
 
 import contextlib
+import hashlib
 import platform
 import re
+import tempfile
+import zipfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from typing import IO, Any
+from urllib.parse import unquote, urlsplit
+from urllib.request import url2pathname
 
 import requests
+import urllib3.exceptions
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
@@ -21,10 +28,12 @@ from pypi_simple import (
     UnsupportedContentTypeError,
     UnsupportedRepoVersionError,
 )
+from remotezip import RemoteZip, RemoteZipError
 
+from repromatrix.disk.files import cache_dir
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.packages import offline
-from repromatrix.packages.framework_index import BuildIndex
+from repromatrix.packages.frameworks import BuildIndex
 from repromatrix.packages.index_settings import chosen_indexes
 from repromatrix.util.versions import parse_version, satisfies
 
@@ -40,7 +49,7 @@ class WheelLink:
     version: Version
     index_url: str
 
-    @property
+    @cached_property
     def tags(self) -> frozenset[Tag]:
         try:
             return parse_wheel_filename(self.file.filename)[3]
@@ -219,6 +228,63 @@ def _abis_of(minor: int) -> set[tuple[str, str]]:
     own = cpython_tags((3, minor), [f"{name}m" if minor < 8 else name], ["any"])
     generic = compatible_tags((3, minor), name, ["any"])
     return {(tag.interpreter, tag.abi) for tag in (*own, *generic)}
+
+
+@contextlib.contextmanager
+def download(url: str, sha256: str | None, indexes: Iterable[str]) -> Iterator[IO[bytes]]:
+    """Yield the whole file, hash checked, in an unnamed file that cannot be left behind."""
+    if not url.startswith(REMOTE):
+        with open(url2pathname(urlsplit(url).path), "rb") as local:
+            yield local
+        return
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_dir()) as file:  # /tmp may be memory
+        sha = hashlib.sha256()
+        try:
+            with requests.get(url, stream=True, **_request_options(url, indexes)) as response:
+                response.raise_for_status()
+                for block in response.iter_content(1 << 20):
+                    sha.update(block)
+                    file.write(block)
+        except requests.RequestException as error:
+            raise outage(error) from None
+        if sha256 not in (None, sha.hexdigest()):
+            name = unquote(urlsplit(url).path.rpartition("/")[2])
+            raise outage(f"{name} arrived with another hash than it is listed with.")
+        file.seek(0)
+        yield file
+
+
+@contextlib.contextmanager
+def open_remotely(link: WheelLink) -> Iterator[zipfile.ZipFile | None]:
+    """Yield the wheel as a zip read by HTTP Range requests, or None if those do not work."""
+    options = _request_options(link.file.url, [link.index_url])
+    with requests.Session() as session:
+        try:
+            # Not every server takes a range that counts from the end.
+            archive = RemoteZip(
+                link.file.url, session=session, support_suffix_range=False, **options
+            )
+        except (RemoteZipError, zipfile.BadZipFile, OSError):
+            archive = None
+        try:
+            yield archive
+        except (RemoteZipError, urllib3.exceptions.HTTPError):
+            raise outage(f"it stopped serving parts of {link.file.filename}.") from None
+        finally:
+            if archive:
+                archive.fp.close()
+
+
+def _request_options(url: str, indexes: Iterable[str]) -> dict[str, Any]:
+    """A file gets the credentials of an index on its own host, and of no other."""
+    auth = None
+    for index in map(urlsplit, indexes):
+        if index.username and index.netloc.rpartition("@")[2] == urlsplit(url).netloc:
+            auth = unquote(index.username), unquote(index.password or "")
+            break
+    headers = {"Accept-Encoding": "identity"}
+    return {"auth": auth, "headers": headers, "timeout": TIMEOUT, "allow_redirects": True}
 
 
 def list_releases(

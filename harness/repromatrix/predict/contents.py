@@ -16,95 +16,9 @@ from typing import IO, Any
 
 from repromatrix.predict.elf import ELF_MAGIC, DamagedError, Elf, RandomAccess, open_elf
 
-# Random access to a file or a compressed zip member, using little memory.
-
-
+_MAX_UNPACKED = 32 << 30
 _BLOCK = 1 << 18
 _MAX_CHECKPOINTS = 400  # each holds the inflater's window and its unread input
-
-
-class PlainReader:
-    """Reads at any offset of a file that can seek."""
-
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        self._file, self.size = file, size
-
-    def read_at(self, offset: int, length: int) -> bytes:
-        self._file.seek(offset)
-        return self._file.read(length)
-
-
-@dataclass
-class _Checkpoint:
-    """Holds zlib's state after `produced` bytes of output and `consumed` bytes of input."""
-
-    produced: int
-    consumed: int
-    inflater: Any
-
-
-class DeflatedReader:
-    """Reads at any offset of a compressed member. zipfile would restart on every seek back.
-
-    The member is decompressed once, to check its CRC and to save checkpoints to resume from.
-    """
-
-    def __init__(self, archive: IO[bytes], member: zipfile.ZipInfo) -> None:
-        self.size, self._archive = member.file_size, archive
-        archive.seek(member.header_offset + 26)
-        start = member.header_offset + 30 + sum(struct.unpack("<HH", archive.read(4)))
-        self._input_end = start + member.compress_size
-        self._at, self._block = _Checkpoint(0, start, zlib.decompressobj(-zlib.MAX_WBITS)), b""
-        self._checkpoints = [deepcopy(self._at)]
-        spacing, crc = max(_BLOCK, self.size // _MAX_CHECKPOINTS), 0
-        while self._at.produced < self.size:
-            self._advance()
-            crc = zlib.crc32(self._block, crc)
-            if self._at.produced - self._checkpoints[-1].produced >= spacing:
-                self._checkpoints.append(deepcopy(self._at))
-        if (crc, self._at.produced) != (member.CRC, self.size):
-            raise DamagedError("its checksum is wrong")
-
-    def _advance(self) -> None:
-        at, self._block = self._at, b""
-        while not self._block:
-            data = at.inflater.unconsumed_tail
-            if not data:
-                self._archive.seek(at.consumed)
-                data = self._archive.read(min(_BLOCK // 8, self._input_end - at.consumed))
-                at.consumed += len(data)
-            self._block = at.inflater.decompress(data, _BLOCK)
-            if not self._block and (not data or at.inflater.eof):
-                raise DamagedError("it ends early")
-        at.produced += len(self._block)
-
-    def read_at(self, offset: int, length: int) -> bytes:
-        index = bisect.bisect(self._checkpoints, offset, key=lambda saved: saved.produced)
-        saved = self._checkpoints[index - 1]
-        if offset < self._at.produced - len(self._block) or saved.produced > self._at.produced:
-            self._at, self._block = deepcopy(saved), b""
-        pieces, end = [], min(offset + length, self.size)
-        while offset < end:
-            while self._at.produced <= offset:
-                self._advance()
-            inside = offset - (self._at.produced - len(self._block))
-            pieces.append(self._block[inside : inside + end - offset])
-            offset += len(pieces[-1])
-        return b"".join(pieces)
-
-
-def open_member(
-    archive: zipfile.ZipFile, member: zipfile.ZipInfo, opened: IO[bytes]
-) -> RandomAccess:
-    if member.compress_type == zipfile.ZIP_DEFLATED and archive.fp:
-        return DeflatedReader(archive.fp, member)
-    while opened.read(_BLOCK):  # zipfile checks the CRC at the end
-        pass
-    return PlainReader(opened, member.file_size)
-
-
-MAX_UNPACKED = 32 << 30
-
 _MAY_BE_ELF = re.compile(r"\.so(\.[\d.]+)?$|(^|/)[^./]+$")
 # What zipfile and its decompressors raise on corrupt data.
 _DAMAGE = (
@@ -141,8 +55,8 @@ class Contents(ABC):
     @abstractmethod
     def _random_access(self, name: str, opened: IO[bytes]) -> RandomAccess: ...
 
-    def text(self, name: str) -> str:
-        if name not in self.names:
+    def text(self, name: str | None) -> str:
+        if not name or name not in self.names:
             return ""
         with self.open(name) as file:
             return file.read(1 << 20).decode(errors="replace")
@@ -155,29 +69,16 @@ class Contents(ABC):
                     yield name, open_elf(self._random_access(name, opened))
 
     def requirements(self) -> list[str]:
-        metadata = (name for name in self.names if re.fullmatch(r"[^/]+-info/METADATA", name))
-        headers = re.split(r"\r?\n\r?\n", self.text(next(metadata, "")), maxsplit=1)[0]
-        return re.findall(r"^Requires-Dist: *([^\r\n]*)", headers, re.MULTILINE)
+        from packaging.metadata import parse_email  # slow to import
 
-
-class WheelContents(Contents):
-    """Reads a wheel's members, without unpacking it."""
-
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
-            raise DamagedError(f"it unpacks to more than the limit of {MAX_UNPACKED >> 30} GiB")
-        self._archive, self.names = archive, archive.NameToInfo
-
-    def open(self, name: str) -> IO[bytes]:
-        return self._archive.open(name)
-
-    def _random_access(self, name: str, opened: IO[bytes]) -> RandomAccess:
-        return open_member(self._archive, self._archive.getinfo(name), opened)
+        for name in self.names:
+            if re.fullmatch(r"[^/]+-info/METADATA", name):
+                metadata, _ = parse_email(self.text(name))
+                return metadata.get("requires_dist", [])
+        return []
 
 
 class InstalledContents(Contents):
-    """Reads an installed package's files."""
-
     def __init__(self, paths: Mapping[str, Path]) -> None:
         self._paths = self.names = paths
 
@@ -186,3 +87,97 @@ class InstalledContents(Contents):
 
     def _random_access(self, name: str, opened: IO[bytes]) -> RandomAccess:
         return PlainReader(opened, self._paths[name].stat().st_size)
+
+
+class WheelContents(Contents):
+    """Reads a wheel's members, without unpacking it."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        if sum(member.file_size for member in archive.infolist()) > _MAX_UNPACKED:
+            raise DamagedError(f"it unpacks to more than the limit of {_MAX_UNPACKED >> 30} GiB")
+        self._archive, self.names = archive, archive.NameToInfo
+
+    def open(self, name: str) -> IO[bytes]:
+        return self._archive.open(name)
+
+    def _random_access(self, name: str, opened: IO[bytes]) -> RandomAccess:
+        member = self._archive.getinfo(name)
+        if member.compress_type == zipfile.ZIP_DEFLATED and self._archive.fp:
+            return DeflatedReader(self._archive.fp, member)
+        while opened.read(_BLOCK):  # zipfile checks the CRC at the end
+            pass
+        return PlainReader(opened, member.file_size)
+
+
+@dataclass
+class PlainReader:
+    """Reads at any offset of a file that can seek."""
+
+    file: IO[bytes]
+    size: int
+
+    def read_at(self, offset: int, length: int) -> bytes:
+        self.file.seek(offset)
+        return self.file.read(length)
+
+
+@dataclass
+class _Checkpoint:
+    """zlib's state after `produced` bytes of output and `consumed` bytes of input."""
+
+    produced: int
+    consumed: int
+    inflater: Any
+
+
+class DeflatedReader:
+    """Reads at any offset of a compressed member. zipfile would restart on every seek back.
+
+    The member is decompressed once, to check its CRC and to save checkpoints to resume from.
+    """
+
+    def __init__(self, archive: IO[bytes], member: zipfile.ZipInfo) -> None:
+        self.size, self._archive = member.file_size, archive
+        # The header has 30 bytes, of which the last four give the sizes of two more fields.
+        archive.seek(member.header_offset + 26)
+        start = member.header_offset + 30 + sum(struct.unpack("<HH", archive.read(4)))
+        self._input_end = start + member.compress_size
+        self._at = _Checkpoint(0, start, zlib.decompressobj(-zlib.MAX_WBITS))
+        self._block = b""  # the output that ends at `_at`
+        self._checkpoints = [deepcopy(self._at)]
+        spacing = max(_BLOCK, self.size // _MAX_CHECKPOINTS)
+        crc = 0
+        while self._at.produced < self.size:
+            self._advance()
+            crc = zlib.crc32(self._block, crc)
+            if self._at.produced - self._checkpoints[-1].produced >= spacing:
+                self._checkpoints.append(deepcopy(self._at))
+        if crc != member.CRC or self._at.produced != self.size:
+            raise DamagedError("its checksum is wrong")
+
+    def read_at(self, offset: int, length: int) -> bytes:
+        index = bisect.bisect(self._checkpoints, offset, key=lambda saved: saved.produced)
+        saved = self._checkpoints[index - 1]
+        if offset < self._at.produced - len(self._block) or saved.produced > self._at.produced:
+            self._at, self._block = deepcopy(saved), b""
+        pieces, end = [], min(offset + length, self.size)
+        while offset < end:
+            while self._at.produced <= offset:
+                self._advance()
+            inside = offset - (self._at.produced - len(self._block))
+            pieces.append(self._block[inside : inside + end - offset])
+            offset += len(pieces[-1])
+        return b"".join(pieces)
+
+    def _advance(self) -> None:
+        at, self._block = self._at, b""
+        while not self._block:
+            data = at.inflater.unconsumed_tail
+            if not data:
+                self._archive.seek(at.consumed)
+                data = self._archive.read(min(_BLOCK // 8, self._input_end - at.consumed))
+                at.consumed += len(data)
+            self._block = at.inflater.decompress(data, _BLOCK)
+            if not self._block and (not data or at.inflater.eof):
+                raise DamagedError("it ends early")
+        at.produced += len(self._block)

@@ -1,41 +1,40 @@
-"""The rules that decide whether a wheel loads on a GPU and a driver, and give the reason."""
+"""The rules that decide whether a wheel loads on a GPU and a driver, and give the reason.
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+They go by the most common set of architectures in the wheel's main library, and then look for
+what else may fail. `docs/predictions.md` explains each.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from more_itertools import map_reduce
 from packaging.version import Version
 
+from repromatrix.disk.files import load_data
 from repromatrix.hardware import drivers, gpus
 from repromatrix.model import GpuCode, PredictedOutcome, Prediction, Wheel
-from repromatrix.predict.builds import (
-    architecture_sets,
-    builds_by_cuda,
-    builds_loaded_with,
-    has_habit,
-    number_of,
-    sets_by_library,
-)
 from repromatrix.util.versions import satisfies
 
-_WORST_FIRST: tuple[PredictedOutcome, ...] = (
-    "driver-mismatch",
-    "kernel-mismatch",
-    "unknown",
-    "jit",
-    "compatible",
-    "cpu-only",
+WORST_FIRST = ("driver-mismatch", "kernel-mismatch", "unknown", "jit", "compatible", "cpu-only")
+_LOADS = {"compatible", "jit"}
+_FOR_ONE_CUDA = re.compile(r"[_-]cu(?:da)?(1\d|9)(\d)(?!\d)[^/]*$")
+_NVIDIA_LIBRARY = re.compile(
+    r"(^|/)lib(cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|npp|nvjpeg|nvshmem)[^/]*$"
 )
-# A wheel that uses NVRTC, and has no more containers than this, compiles most of its kernels.
-_FEW_CONTAINERS = 10
+# A library with a smaller share of the largest one's containers is a helper.
+_MAIN_LIBRARY_SHARE = 1 / 20
 # The second most common set of architectures counts if it is this frequent, relative to the first.
 _RUNNER_UP_SHARE = 2 / 3
-_LOADS: tuple[PredictedOutcome, ...] = ("compatible", "jit")
+# A wheel that uses NVRTC, and has no more containers than this, compiles most of its kernels.
+_FEW_CONTAINERS = 10
+
+Finding = tuple[PredictedOutcome, str]  # the reason is a clause, to which more can be added
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """Names the GPU and the driver that a prediction is for."""
+    """The GPU and the driver that a prediction is for."""
 
     gpu: str
     capability: int | None
@@ -50,154 +49,83 @@ class Hardware:
     def conflict(self) -> str | None:
         return drivers.conflict(self.gpu, self.capability, self.driver)
 
-    def has_driver(self, needed: str) -> bool:
+    def lacks_driver(self, needed: str) -> str | None:
+        """Say which driver it has, if that is older than `needed`."""
         newest = drivers.newest_driver(self.driver, self.capability)
-        return newest is None or newest >= Version(needed)
-
-
-def worst(predictions: Iterable[Prediction]) -> Prediction:
-    return min(predictions, key=_rank)
-
-
-def _rank(prediction: Prediction) -> int:
-    return _WORST_FIRST.index(prediction.outcome)
+        if newest is None or newest >= Version(needed):
+            return None
+        if self.driver:
+            return f"the driver is {self.driver}"
+        return f"{self.gpu} ends at {newest.major}"
 
 
 def predict_wheel(wheel: Wheel, hardware: Hardware, cuda: str | None = None) -> Prediction:
     """`cuda` is the environment's, which picks among its libraries and compiles at run time."""
-    builds = builds_by_cuda(wheel)
-    if not builds:
-        return _predict_build(wheel, hardware, cuda)
-    loaded = builds_loaded_with(wheel, cuda) if cuda else builds
+    if builds := builds_by_cuda(wheel):
+        outcome, reason = _best_build(builds, hardware, cuda)
+    else:
+        outcome, reason = _predict_build(wheel, hardware, cuda)
+    return Prediction(outcome=outcome, reason=f"{reason[0].upper()}{reason[1:]}.")
+
+
+def driver_too_old(cuda: str | None, hardware: Hardware) -> str | None:
+    minimum = drivers.driver_for_cuda(cuda) if cuda else None
+    if minimum and (older := hardware.lacks_driver(minimum)):
+        return f"CUDA {cuda} needs driver {minimum} or newer, and {older}"
+    return None
+
+
+def _best_build(builds: dict[str, Wheel], hardware: Hardware, cuda: str | None) -> Finding:
+    """Predict a wheel that has one library for each CUDA."""
+    loaded = builds_loaded_with(builds, cuda) if cuda else list(builds)
     if not loaded:
-        return _outcome("unknown", f"it has libraries for CUDA {', '.join(builds)}, and not {cuda}")
-    each = {own: _predict_for_one_cuda(build, hardware) for own, build in loaded.items()}
-    best = max(reversed(each.values()), key=_rank)
-    alike = [own for own in each if each[own].outcome == best.outcome]
-    if best.outcome in _LOADS and not cuda:
+        return "unknown", f"it has libraries for CUDA {', '.join(builds)}, and not {cuda}"
+    findings = {}
+    for own in loaded:
+        outcome, reason = _predict_build(builds[own], hardware, None)
+        # Several libraries for one CUDA are alternatives, and the package's own code picks one.
+        if outcome in _LOADS and (useless := _libraries_without_code(builds[own], hardware)):
+            outcome = "unknown"
+            reason = f"it fails if it picks {useless[0]}, which has no code for this GPU"
+        findings[own] = outcome, reason
+    outcome, reason = max(reversed(findings.values()), key=lambda f: WORST_FIRST.index(f[0]))
+    alike = [own for own in loaded if findings[own][0] == outcome]
+    which = f"That is its library for CUDA {alike[-1]}"
+    if outcome in _LOADS and not cuda:
         span = alike[0] if len(alike) == 1 else f"{alike[0]} to {alike[-1]}"
         which = f"Use it with a framework built for CUDA {span}"
-    else:
-        which = f"That is its library for CUDA {alike[-1]}"
-    reason = f"{best.reason} {which}: it has one library for each CUDA."
-    return Prediction(outcome=best.outcome, reason=reason)
+    return outcome, f"{reason}. {which}: it has one library for each CUDA"
 
 
-def _predict_for_one_cuda(build: Wheel, hardware: Hardware) -> Prediction:
-    """Several libraries for one CUDA are alternatives, and the package's own code picks one."""
-    prediction = _predict_build(build, hardware)
-    useless = prediction.outcome in _LOADS and _libraries_without_code(build, hardware)
-    if useless:
-        return _outcome(
-            "unknown", f"it fails if it picks {useless[0]}, which has no code for this GPU"
-        )
-    return prediction
-
-
-def _predict_build(wheel: Wheel, hardware: Hardware, cuda: str | None = None) -> Prediction:
+def _predict_build(wheel: Wheel, hardware: Hardware, cuda: str | None) -> Finding:
     sets = architecture_sets(wheel)
     if not sets and not wheel.unreadable:
-        on_arm = "its build for aarch64" if "aarch64" in wheel.file else "it"
-        return _outcome("cpu-only", f"{on_arm} has no CUDA code")
+        subject = "its build for aarch64" if "aarch64" in wheel.file else "it"
+        return "cpu-only", f"{subject} has no CUDA code"
     if impossible := hardware.conflict:
-        return _outcome("driver-mismatch", impossible)
-    outcome, reason = _by_code(wheel, sets, hardware)
+        return "driver-mismatch", impossible
+    outcome, reason = _main_kernels(wheel, sets, hardware)
     if too_old := driver_too_old(wheel.cuda, hardware):
         # A driver that is too old fails before any kernel is loaded.
         also = f"; besides, {reason}" if outcome == "kernel-mismatch" else ""
-        return _outcome("driver-mismatch", too_old + also)
+        return "driver-mismatch", too_old + also
     if outcome not in _LOADS:
-        return _outcome(outcome, reason)
-    for worse, why in (
-        *_other_kernels(wheel, sets[0], hardware),
-        *_at_run_time(wheel, hardware, cuda),
-    ):
-        return _outcome(worse, why)
-    if minimum := wheel.cuda and drivers.driver_for_cuda(wheel.cuda):
+        return outcome, reason
+    if worse := _other_kernels(wheel, sets[0], hardware) or _nvrtc_kernels(wheel, hardware, cuda):
+        return worse
+    if wheel.cuda:
+        minimum = drivers.driver_for_cuda(wheel.cuda)
+        if not minimum:
+            return "unknown", f"{reason}, but the driver for CUDA {wheel.cuda} is not known"
         reason += f", and CUDA {wheel.cuda} runs on drivers from {minimum}"
-    elif wheel.cuda:
-        return _outcome("unknown", f"{reason}, but the driver for CUDA {wheel.cuda} is not known")
     elif hardware.driver:
         reason += "; the wheel does not state its CUDA, so that was not held against the driver"
     if useless := _libraries_without_code(wheel, hardware):
         reason += f"; but nothing in {' or '.join(useless[:3])} runs on this GPU"
-    return _outcome(outcome, reason)
+    return outcome, reason
 
 
-def _other_kernels(
-    wheel: Wheel, main: GpuCode, hardware: Hardware
-) -> Iterator[tuple[PredictedOutcome, str]]:
-    """Yield what may still fail where the main kernels load, the surest first."""
-    if wheel.embedded:
-        outcome, reason = _on_gpu(wheel.embedded, wheel.cuda, hardware)
-        if outcome not in _LOADS:
-            yield (
-                outcome,
-                f"for {wheel.embedded.containers} kernels that it loads by itself, {reason}",
-            )
-    if (newest := _stranded(main, hardware)) and not has_habit("guards_newer_gpus", wheel):
-        yield (
-            "kernel-mismatch",
-            f"it has no machine code for sm_{hardware.capability}, and its newest kernels are for "
-            f"sm_{newest} alone, with no PTX, so they fail where it picks them for a newer GPU",
-        )
-    for library, (most_common, *_) in sets_by_library(wheel).items():
-        outcome, reason = _on_gpu(most_common, wheel.cuda, hardware)
-        if outcome == "driver-mismatch":
-            name = _inside_package(library)
-            yield "unknown", f"its main kernels load, but whatever uses {name} fails: {reason}"
-
-
-def _at_run_time(
-    wheel: Wheel, hardware: Hardware, cuda: str | None
-) -> Iterator[tuple[PredictedOutcome, str]]:
-    """Yield what fails for a wheel that compiles most of its kernels with the installed NVRTC."""
-    containers = sum(code.containers for code in wheel.code)
-    if not (wheel.cuda and wheel.uses_nvrtc and 0 < containers <= _FEW_CONTAINERS):
-        return
-    compiles = "it compiles most kernels at run time"
-    own = cuda if cuda and satisfies(cuda, wheel.cuda) else wheel.cuda
-    first = drivers.first_cuda_for(hardware.capability or 0)
-    # Before CUDA 11, NVRTC writes PTX, which later GPUs run too.
-    if first and Version("11") <= Version(own) < Version(first):
-        needs = f"{compiles}, which takes CUDA {first} or newer on this GPU"
-        if satisfies(first, own):  # only the major version is known
-            yield "unknown", f"{needs}, so it depends on the CUDA {own} that is installed"
-        else:
-            yield "kernel-mismatch", f"{needs}, and it has CUDA {own}"
-    needed = drivers.driver_for_ptx("", wheel.cuda)
-    if needed and not hardware.has_driver(needed):
-        too_new = f"PTX from CUDA {wheel.cuda} is too new for drivers before {needed}"
-        yield "unknown", f"{compiles}, and {too_new}; {_driver_of(hardware)}"
-
-
-def _stranded(code: GpuCode, hardware: Hardware) -> str | None:
-    """Return the newest architecture, if the GPU is past it and no PTX stands in for its code."""
-    newest = code.sass[-1] if code.sass else ""
-    if not newest.endswith("a") or number_of(newest) >= (hardware.capability or 0):
-        return None
-    return None if any(number_of(arch) >= number_of(newest) for arch in code.ptx) else newest
-
-
-def driver_too_old(cuda: str | None, hardware: Hardware) -> str | None:
-    minimum = cuda and drivers.driver_for_cuda(cuda)
-    if not minimum or hardware.has_driver(minimum):
-        return None
-    return f"CUDA {cuda} needs driver {minimum} or newer, and {_driver_of(hardware)}"
-
-
-def _driver_of(hardware: Hardware) -> str:
-    newest = drivers.newest_driver(hardware.driver, hardware.capability)
-    assert newest
-    driver = hardware.driver
-    return f"the driver is {driver}" if driver else f"{hardware.gpu} ends at {newest.major}"
-
-
-def _outcome(outcome: PredictedOutcome, reason: str) -> Prediction:
-    return Prediction(outcome=outcome, reason=f"{reason[0].upper()}{reason[1:]}.")
-
-
-def _by_code(wheel: Wheel, sets: list[GpuCode], hardware: Hardware) -> tuple[PredictedOutcome, str]:
+def _main_kernels(wheel: Wheel, sets: list[GpuCode], hardware: Hardware) -> Finding:
     if not sets:
         return "unknown", f"the wheel has no kernels to read: {wheel.unreadable}"
     if hardware.capability is None:
@@ -211,41 +139,92 @@ def _by_code(wheel: Wheel, sets: list[GpuCode], hardware: Hardware) -> tuple[Pre
                 f"its two most common sets of architectures disagree: in {sets[0].containers} "
                 f"of its containers {reason}, and in {sets[1].containers} {its_reason}"
             )
-            return "jit" if {outcome, runner_up} == set(_LOADS) else "unknown", both
+            return "jit" if {outcome, runner_up} == _LOADS else "unknown", both
     return outcome, reason
 
 
-def _on_gpu(code: GpuCode, cuda: str | None, hardware: Hardware) -> tuple[PredictedOutcome, str]:
-    assert hardware.capability is not None
-    capability, gpu = hardware.capability, f"sm_{hardware.capability}"
-    if runs := [arch for arch in code.sass if _machine_code_runs(arch, capability)]:
-        which = "" if runs[-1].rstrip("af") == str(capability) else f", which runs on {gpu}"
-        return "compatible", f"it has machine code for sm_{runs[-1]}{which}"
-    if usable := [arch for arch in code.ptx if _ptx_runs(arch, capability)]:
-        return _by_ptx(code, usable, cuda, hardware)
+def _other_kernels(wheel: Wheel, main: GpuCode, hardware: Hardware) -> Finding | None:
+    """Return the surest of what may still fail where the main kernels load."""
+    if embedded := wheel.embedded:
+        outcome, reason = _on_gpu(embedded, wheel.cuda, hardware)
+        if outcome not in _LOADS:
+            return outcome, f"for {embedded.containers} kernels that it loads by itself, {reason}"
+    if _has_no_ptx_fallback(main, hardware) and not has_quirk("guards_newer_gpus", wheel):
+        return "kernel-mismatch", (
+            f"it has no machine code for sm_{hardware.capability}, and its newest kernels are for "
+            f"sm_{main.sass[-1]} alone, with no PTX, so they fail where it picks them for a newer "
+            "GPU"
+        )
+    for library, sets in _sets_by_library(wheel).items():
+        outcome, reason = _on_gpu(sets[0], wheel.cuda, hardware)
+        if outcome == "driver-mismatch":
+            name = _inside_package(library)
+            return "unknown", f"its main kernels load, but whatever uses {name} fails: {reason}"
+    return None
+
+
+def _has_no_ptx_fallback(code: GpuCode, hardware: Hardware) -> bool:
+    """Whether its newest kernels are for one older GPU alone (sm_90a), and no PTX is as new."""
+    if not (code.sass and code.sass[-1].endswith("a")):
+        return False
+    newest = number_of(code.sass[-1])
+    has_ptx = any(number_of(arch) >= newest for arch in code.ptx)
+    return newest < (hardware.capability or 0) and not has_ptx
+
+
+def _nvrtc_kernels(wheel: Wheel, hardware: Hardware, cuda: str | None) -> Finding | None:
+    """Return what fails for a wheel that compiles most of its kernels with the installed NVRTC."""
+    if not (wheel.cuda and wheel.uses_nvrtc and 0 < _containers(wheel.code) <= _FEW_CONTAINERS):
+        return None
+    compiles = "it compiles most kernels at run time"
+    own = cuda if cuda and satisfies(cuda, wheel.cuda) else wheel.cuda
+    first = drivers.first_cuda_for(hardware.capability or 0)
+    # Before CUDA 11, NVRTC writes PTX, which later GPUs run too.
+    if first and Version("11") <= Version(own) < Version(first):
+        needs = f"{compiles}, which takes CUDA {first} or newer on this GPU"
+        if satisfies(first, own):  # only the major version is known
+            return "unknown", f"{needs}, so it depends on the CUDA {own} that is installed"
+        return "kernel-mismatch", f"{needs}, and it has CUDA {own}"
+    needed = drivers.driver_for_ptx("", wheel.cuda)
+    if needed and (older := hardware.lacks_driver(needed)):
+        too_new = f"PTX from CUDA {wheel.cuda} is too new for drivers before {needed}"
+        return "unknown", f"{compiles}, and {too_new}; {older}"
+    return None
+
+
+def _on_gpu(code: GpuCode, cuda: str | None, hardware: Hardware) -> Finding:
+    capability = hardware.capability
+    assert capability is not None
+    gpu = f"sm_{capability}"
+    for arch in reversed(code.sass):
+        if _machine_code_runs(arch, capability):
+            which = "" if number_of(arch) == capability else f", which runs on {gpu}"
+            return "compatible", f"it has machine code for sm_{arch}{which}"
+    lacks = f"it has no machine code for {gpu}"
+    drivers_needed = []
+    for arch, isa in reversed(code.ptx.items()):
+        if _ptx_runs(arch, capability):
+            needed = drivers.driver_for_ptx(isa, cuda)
+            if needed and not hardware.lacks_driver(needed):
+                return "jit", (
+                    f"{lacks}, so a driver from {needed} compiles its sm_{arch} PTX, "
+                    "which can take many minutes and may still fail"
+                )
+            drivers_needed.append(needed or "")
+    if not all(drivers_needed):
+        return "unknown", f"{lacks}, and the driver that its PTX needs is not known"
+    if drivers_needed:
+        oldest = min(drivers_needed, key=Version)
+        older = hardware.lacks_driver(oldest)
+        return "driver-mismatch", f"{lacks}; its PTX needs driver {oldest}, and {older}"
     if code.other_kinds:
         return "unknown", f"it has no machine code or PTX for {gpu}, but has code of another kind"
     if drivers.is_tegra(capability):
-        return "unknown", f"it has no machine code for {gpu}, and Tegra stands outside the rules"
+        return "unknown", f"{lacks}, and Tegra stands outside the rules"
     has = f"only for sm_{', '.join(code.sass)}" if code.sass else "or any other"
-    only = " alone" if code.ptx and not any(map(str.isdigit, code.ptx)) else ""
-    ptx = f"its PTX is for sm_{', '.join(code.ptx)}{only}" if code.ptx else "no PTX"
-    return "kernel-mismatch", f"it has no machine code for {gpu} ({has}), and {ptx}"
-
-
-def _by_ptx(
-    code: GpuCode, usable: list[str], cuda: str | None, hardware: Hardware
-) -> tuple[PredictedOutcome, str]:
-    lacks = f"it has no machine code for sm_{hardware.capability}"
-    needs = {arch: drivers.driver_for_ptx(code.ptx[arch], cuda) for arch in reversed(usable)}
-    for arch, needed in needs.items():
-        if needed and hardware.has_driver(needed):
-            slow = "which can take many minutes and may still fail"
-            return "jit", f"{lacks}, so a driver from {needed} compiles its sm_{arch} PTX, {slow}"
-    if None in needs.values():
-        return "unknown", f"{lacks}, and the driver that its PTX needs is not known"
-    oldest = min(filter(None, needs.values()), key=Version)
-    return "driver-mismatch", f"{lacks}; its PTX needs driver {oldest}, and {_driver_of(hardware)}"
+    alone = "" if any(map(str.isdigit, code.ptx)) else " alone"
+    ptx = f"its PTX is for sm_{', '.join(code.ptx)}{alone}" if code.ptx else "no PTX"
+    return "kernel-mismatch", f"{lacks} ({has}), and {ptx}"
 
 
 def _machine_code_runs(arch: str, capability: int) -> bool:
@@ -259,12 +238,107 @@ def _ptx_runs(arch: str, capability: int) -> bool:
     return int(arch) <= capability if arch.isdigit() else _machine_code_runs(arch, capability)
 
 
+def _libraries_without_code(wheel: Wheel, hardware: Hardware) -> list[str]:
+    useless = []
+    for library, sets in map_reduce(wheel.code, lambda code: code.library).items():
+        if all(_on_gpu(code, wheel.cuda, hardware)[0] == "kernel-mismatch" for code in sets):
+            useless.append(_inside_package(library))
+    return useless
+
+
 def _inside_package(library: str) -> str:
     return library.split("/", 1)[-1]
 
 
-def _libraries_without_code(wheel: Wheel, hardware: Hardware) -> list[str]:
-    served: Counter[str] = Counter()
-    for code in wheel.code:
-        served[code.library] += _on_gpu(code, wheel.cuda, hardware)[0] != "kernel-mismatch"
-    return [_inside_package(library) for library, sets in served.items() if not sets]
+def has_quirk(quirk: str, wheel: Wheel) -> bool:
+    """Check whether `data/quirks.yaml` lists this release under `quirk`."""
+    releases = load_data("quirks.yaml")[quirk].get(wheel.name)
+    return releases is not None and satisfies(wheel.version, releases)
+
+
+def number_of(architecture: str) -> int:
+    return int(architecture.rstrip("af"))
+
+
+def in_order(architectures: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(architectures), key=lambda arch: (number_of(arch), arch)))
+
+
+# Choosing the library that a prediction uses.
+
+
+def builds_by_cuda(wheel: Wheel) -> dict[str, Wheel]:
+    """Split a wheel that has one library for each CUDA, oldest first. Empty for other wheels."""
+    by_cuda = map_reduce(wheel.code, _cuda_of_library)
+    shared = by_cuda.pop("", [])
+    builds = {}
+    for cuda in sorted(by_cuda, key=Version):
+        builds[cuda] = wheel.model_copy(update={"cuda": cuda, "code": (*by_cuda[cuda], *shared)})
+    return builds if len(builds) > 1 else {}
+
+
+def builds_loaded_with(builds: dict[str, Wheel], cuda: str) -> list[str]:
+    """List those of `builds_by_cuda` that the wheel loads beside a framework for this CUDA."""
+    exact = [own for own in builds if satisfies(own, cuda)]
+    same_major = [own for own in builds if satisfies(own, cuda.partition(".")[0])]
+    if exact or not (same_major and has_quirk("takes_nearest_cuda", builds[same_major[0]])):
+        return exact
+    older = [own for own in same_major if Version(own) < Version(cuda)]
+    return older[-1:] or same_major[:1]
+
+
+def _cuda_of_library(code: GpuCode) -> str:
+    found = _FOR_ONE_CUDA.search(code.library)
+    return ".".join(found.groups()) if found else ""
+
+
+def architecture_sets(wheel: Wheel) -> list[GpuCode]:
+    """Return the sets of architectures of the wheel's main library, most common first.
+
+    Their union would mislead, because libraries link in NVIDIA's, which cover more GPUs.
+    NVIDIA's own wheels do get the union, since they have one container for each architecture.
+    """
+    if not wheel.code:
+        return [wheel.declared] if wheel.declared else []
+    if wheel.name.startswith("nvidia-"):
+        return [_union(wheel.code)]
+    newest_build = [wheel, *builds_by_cuda(wheel).values()][-1]
+    libraries = _sets_by_library(newest_build).values()
+    enough = _MAIN_LIBRARY_SHARE * max(map(_containers, libraries))
+    sizeable = [sets for sets in libraries if _containers(sets) >= enough]
+    # Optional kernels, such as FlashAttention 3, can outnumber the rest but serve fewer GPUs.
+    return max(sizeable, key=lambda sets: (len(sets[0].sass), _containers(sets)))
+
+
+def main_architectures(wheel: Wheel) -> GpuCode:
+    return next(iter(architecture_sets(wheel)), GpuCode())
+
+
+def _sets_by_library(wheel: Wheel) -> dict[str, list[GpuCode]]:
+    """Return the sets of architectures of each of the wheel's own libraries, most common first."""
+    own = [code for code in wheel.code if not _NVIDIA_LIBRARY.search(code.library)]
+    by_library = {}
+    for library, sets in map_reduce(own or wheel.code, lambda code: code.library).items():
+        # Kernels for one generation alone (sm_90a) are extras, if the library has others.
+        general = [code for code in sets if code.ptx or any(map(str.isdigit, code.sass))]
+        alike = map_reduce(general or sets, lambda code: (code.sass, tuple(code.ptx)))
+        by_library[library] = sorted(map(_union, alike.values()), key=lambda c: -c.containers)
+    return by_library
+
+
+def _containers(sets: Iterable[GpuCode]) -> int:
+    return sum(code.containers for code in sets)
+
+
+def _union(sets: Sequence[GpuCode]) -> GpuCode:
+    sass: list[str] = []
+    ptx: dict[str, str] = {}
+    for code in sorted(sets, key=lambda code: code.containers):  # so the most common ISA wins
+        sass += code.sass
+        ptx |= code.ptx
+    return GpuCode(
+        containers=_containers(sets),
+        sass=in_order(sass),
+        ptx={arch: ptx[arch] for arch in in_order(ptx)},
+        other_kinds=any(code.other_kinds for code in sets),
+    )

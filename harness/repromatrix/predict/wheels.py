@@ -1,59 +1,118 @@
-"""Getting a wheel's GPU code from the cheapest source: bundled data, the cache, or the wheel."""
+"""Finding a wheel's GPU code and CUDA version: in bundled data, in the cache, or by a scan."""
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, TypeVar
+from zipfile import ZipFile
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
 
 from repromatrix.disk.files import cache_dir, file_digest, load_data, write_durably
 from repromatrix.errors import UsageError
-from repromatrix.model import Wheel
-from repromatrix.packages.frameworks import framework_of
-from repromatrix.predict.contents import WheelContents
-from repromatrix.predict.elf import DamagedError
-from repromatrix.predict.scan import named, read_declared, scan
+from repromatrix.hardware.drivers import cuda_of_isa
+from repromatrix.model import GpuCode, Wheel
+from repromatrix.packages.frameworks import framework_of, frameworks
+from repromatrix.predict.contents import Contents, WheelContents, reading
+from repromatrix.predict.elf import PTX, SASS, Container, DamagedError
+from repromatrix.predict.rules import builds_by_cuda, in_order
 
 if TYPE_CHECKING:
     from repromatrix.packages.releases import WheelLink
 
 _SCANNER = 2  # increase this when the scanner's output changes, to invalidate the cache
+_SHA256 = re.compile("[0-9a-f]{64}")
+_LOOSE_CODE = re.compile(r"\.(cubin|fatbin|ptx|cu|ltoir|dll|pyd)$")
+_CUDA_LIBRARY = re.compile(r"lib(cuda|cudart|cublas|cudnn|nvrtc|nccl|\w+_cuda)\b")
+# In some releases the list follows another string's bytes, with no NUL between.
+_DECLARED = re.compile(rb"(sm_\d{2,3}[af]?(?: (?:sm|compute)_\d{2,3}[af]?)*) ?\0")
+_COMPILERS = ("jax", "numba", "triton")
+
+AnyWheel = TypeVar("AnyWheel", bound=Wheel)
 
 
-@cache
-def shipped() -> dict[str, Wheel]:
-    return {sha: Wheel.model_validate(row) for sha, row in load_data("wheels.json").items()}
-
-
-def cache_path(sha256: str, suffix: str) -> Path:
-    return cache_dir() / "wheels" / f"{sha256}-{_SCANNER}{suffix}.json"
-
-
-def _cache_path(sha256: str, deep: bool) -> Path:
-    return cache_path(sha256, "-deep" if deep else "")
-
-
-@contextlib.contextmanager
-def reporting_damage(filename: str) -> Iterator[None]:
+def wheel_at(path: Path, *, deep: bool = False) -> Wheel:
+    """`deep` scans every library, even where the framework declares its GPUs."""
     try:
-        yield
+        with path.open("rb") as file:
+            return _cached_wheel(
+                file_digest(path), path.name, deep, lambda: scan(file, path.name, deep=deep)
+            )
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}. Name a wheel, or a requirement.") from None
+
+
+def wheel_behind(link: "WheelLink", *, deep: bool = False) -> Wheel:
+    sha256 = link.file.digests.get("sha256")
+    return _cached_wheel(sha256, link.file.filename, deep, lambda: fetch(link, deep=deep))
+
+
+def fetch(link: "WheelLink", *, deep: bool = False) -> Wheel:
+    from repromatrix.packages.releases import download, open_remotely  # slow to import
+
+    filename = link.file.filename
+    if _declares_its_gpus(filename) and not deep:
+        with open_remotely(link) as archive:
+            if archive and (wheel := _declared(WheelContents(archive), named(filename))):
+                return wheel
+    with download(link.file.url, link.file.digests.get("sha256"), [link.index_url]) as file:
+        return scan(file, filename)
+
+
+def known(sha256: str, filename: str) -> Wheel | None:
+    """Return what was read from a wheel with this hash before, if anything was."""
+    return _stored(Wheel, "", sha256, filename)
+
+
+def cached(
+    model: type[AnyWheel],
+    suffix: str,
+    sha256: str | None,
+    filename: str,
+    read: Callable[[], AnyWheel],
+) -> AnyWheel:
+    """Call `read` once for each hash. `suffix` tells the ways of reading a wheel apart."""
+    if sha256 and (wheel := _stored(model, suffix, sha256, filename)):
+        return wheel
+    try:
+        wheel = read()
     except DamagedError as error:
         raise UsageError(
             f"{filename} is damaged or is not a wheel ({error}). Download or build it again."
         ) from None
+    if sha256:
+        with contextlib.suppress(OSError, ValueError):  # a cache that cannot be written is no error
+            write_durably(_cache_path(sha256, suffix), wheel.model_dump_json().encode())
+    return wheel
 
 
-def known(sha256: str | None, filename: str, *, deep: bool = False) -> Wheel | None:
-    """Return what was read from a wheel with this hash before, if anything was."""
-    if not (sha256 and re.fullmatch(r"[0-9a-f]{64}", sha256)):
+def _cached_wheel(
+    sha256: str | None, filename: str, deep: bool, read: Callable[[], Wheel]
+) -> Wheel:
+    suffix = "-deep" if deep and _declares_its_gpus(filename) else ""
+    return cached(Wheel, suffix, sha256, filename, read)
+
+
+def _stored(model: type[AnyWheel], suffix: str, sha256: str, filename: str) -> AnyWheel | None:
+    bundled = load_data("wheels.json")
+    try:
+        if sha256 in bundled and not suffix:
+            wheel = model.model_validate(bundled[sha256])
+        else:
+            wheel = model.model_validate_json(_cache_path(sha256, suffix).read_bytes())
+    except (OSError, ValueError):
         return None
-    deep = deep and _declares_its_gpus(filename)
-    wheel = None if deep else shipped().get(sha256)
-    with contextlib.suppress(OSError, ValueError):
-        wheel = wheel or Wheel.model_validate_json(_cache_path(sha256, deep).read_bytes())
     # The file name must match too, because the CUDA version may have been read from it.
-    return wheel if wheel and wheel.file == filename else None
+    return wheel if wheel.file == filename else None
+
+
+def _cache_path(sha256: str, suffix: str) -> Path:
+    if not _SHA256.fullmatch(sha256):  # it comes from an index, which must not choose the path
+        raise ValueError(sha256)
+    return cache_dir() / "wheels" / f"{sha256}-{_SCANNER}{suffix}.json"
 
 
 def _declares_its_gpus(filename: str) -> bool:
@@ -61,39 +120,158 @@ def _declares_its_gpus(filename: str) -> bool:
     return bool(framework and framework.architectures_file)
 
 
-def _cached(sha256: str | None, filename: str, deep: bool, read: Callable[[], Wheel]) -> Wheel:
-    if wheel := known(sha256, filename, deep=deep):
-        return wheel
-    with reporting_damage(filename):
-        wheel = read()
-    if sha256 and sha256.isalnum():
-        with contextlib.suppress(OSError):  # a cache that cannot be written is not an error
-            path = _cache_path(sha256, deep and _declares_its_gpus(filename))
-            write_durably(path, wheel.model_dump_json().encode())
-    return wheel
-
-
-def wheel_at(path: Path, *, deep: bool = False) -> Wheel:
+def named(filename: str) -> Wheel:
+    """Return a wheel of which only the name and the version are known so far."""
     try:
-        with path.open("rb") as file:
-            read = partial(scan, file, path.name, trust_declared=not deep)
-            return _cached(file_digest(path), path.name, deep, read)
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}. Name a wheel, or a requirement.") from None
+        name, version, _, _ = parse_wheel_filename(filename)
+    except InvalidWheelFilename:  # as a browser renames a second download
+        return Wheel(file=filename, name=filename.partition("-")[0].lower(), version="")
+    return Wheel(file=filename, name=name, version=str(version))
 
 
-def wheel_behind(link: "WheelLink", *, deep: bool = False) -> Wheel:
-    sha256 = link.file.digests.get("sha256")
-    return _cached(sha256, link.file.filename, deep, partial(fetch, link, deep=deep))
+@reading()
+def scan(file: IO[bytes], filename: str, *, deep: bool = True) -> Wheel:
+    """Read the wheel's libraries, without unpacking it. Raises DamagedError."""
+    return scan_contents(WheelContents(ZipFile(file)), named(filename), deep=deep)
 
 
-def fetch(link: "WheelLink", *, deep: bool = False) -> Wheel:
-    from repromatrix.packages.download import download, open_remotely
+def scan_contents(contents: Contents, wheel: Wheel, *, deep: bool) -> Wheel:
+    """Fill in the GPU code and the CUDA version of a wheel that has only its name so far."""
+    declared = _declared(contents, wheel)
+    if declared and not deep:
+        return declared
+    code: list[GpuCode] = []
+    embedded: Counter[Container] = Counter()
+    needed: set[str] = set()
+    unread = [name for name in contents.names if _LOOSE_CODE.search(name)]
+    for name, elf in contents.libraries():
+        if elf is None:
+            unread.append(name)
+            continue
+        with reading(f"{name}: "):
+            needed.update(elf.needed())
+            if containers := elf.registered_containers():
+                code += _count_sets(name, containers)
+                embedded += elf.embedded_containers()
+    wheel = (declared or wheel).model_copy(update={"code": tuple(code)})
+    requires = "\n".join(line for line in contents.requirements() if "extra" not in line)
+    cuda = (
+        _declared_cuda(contents)
+        or next(reversed(builds_by_cuda(wheel)), None)
+        or _stated_cuda(wheel, contents, requires, needed)
+        or _ptx_cuda(code)
+    )
+    if cuda == "none":
+        return wheel
+    facts = {
+        "cuda": cuda,
+        "embedded": _main_embedded(embedded, code),
+        "uses_nvrtc": any("nvrtc" in name and ".so" in name for name in (*needed, *contents.names)),
+        "pins": _pinned_framework(requires),
+        "unreadable": None if code else _why_unreadable(wheel, cuda, needed, unread),
+    }
+    return wheel.model_copy(update=facts)
 
-    filename = link.file.filename
-    if _declares_its_gpus(filename) and not deep:
-        with open_remotely(link) as archive:
-            if wheel := archive and read_declared(WheelContents(archive), named(filename)):
-                return wheel
-    with download(link.file.url, link.file.digests.get("sha256"), [link.index_url]) as file:
-        return scan(file, filename)
+
+@reading()
+def _declared(contents: Contents, wheel: Wheel) -> Wheel | None:
+    """Read the GPUs that a framework says it was compiled for; None if the wheel does not say."""
+    cuda = _declared_cuda(contents)
+    if cuda == "none":
+        return wheel
+    listed = b""
+    for framework in frameworks():
+        library = framework.architectures_file
+        if cuda and library and library in contents.names:
+            with contents.open(library) as file:
+                listed = _architecture_list(file)
+    if not listed:
+        return None
+    sass = in_order(re.findall(r"sm_(\w+)", listed.decode()))
+    ptx = in_order(re.findall(r"compute_(\w+)", listed.decode()))
+    declared = GpuCode(sass=sass, ptx=dict.fromkeys(ptx, ""))
+    return wheel.model_copy(update={"cuda": cuda, "declared": declared})
+
+
+def _architecture_list(library: IO[bytes]) -> bytes:
+    listed = tail = b""
+    # A single architecture also occurs in other strings, so keep looking for a list.
+    while b" " not in listed and (block := library.read(1 << 18)):
+        listed = max([listed, *_DECLARED.findall(tail + block)], key=len)
+        tail = block[-1024:]
+    return listed
+
+
+def _declared_cuda(contents: Contents) -> str | None:
+    text = "".join(contents.text(framework.cuda_file) for framework in frameworks())
+    stated = re.search(r"(?m)^cuda\b[^=\n]*= *['\"]?(None|\d+\.\d+)", text)
+    return stated[1].lower() if stated else None
+
+
+def _count_sets(library: str, containers: Counter[Container]) -> list[GpuCode]:
+    """Count the containers that have each set of architectures, most common first."""
+    counts: Counter[tuple[tuple[str, ...], tuple[tuple[str, str], ...], bool]] = Counter()
+    for entries, count in containers.items():
+        sass = in_order(entry.architecture for entry in entries if entry.kind == SASS)
+        ptx = {entry.architecture: entry.version for entry in entries if entry.kind == PTX}
+        others = any(entry.kind not in (SASS, PTX) for entry in entries)
+        isas = tuple((arch, ptx[arch]) for arch in in_order(ptx))
+        counts[sass, isas, others] += count
+    return [
+        GpuCode(library=library, containers=count, sass=sass, ptx=dict(isas), other_kinds=others)
+        for (sass, isas, others), count in counts.most_common()
+    ]
+
+
+def _main_embedded(embedded: Counter[Container], code: list[GpuCode]) -> GpuCode | None:
+    """Return the embedded kernels' most common set, if no registered set is more common."""
+    for found in _count_sets("", embedded):
+        # NVIDIA's libraries embed a container for each architecture, and pick among them.
+        if len(found.sass) > 1 and all(found.containers >= other.containers for other in code):
+            return found
+    return None
+
+
+def _pinned_framework(requires: str) -> str | None:
+    for name, version in re.findall(r"(?m)^([\w-]+) *\(?== *([\w.+]+)\)? *(?:;|$)", requires):
+        framework = framework_of(name)
+        if framework and framework.symbols:
+            return f"{name}=={version}"
+    return None
+
+
+def _stated_cuda(wheel: Wheel, contents: Contents, requires: str, needed: set[str]) -> str | None:
+    """Find the CUDA version, trying precise sources first. Sonames from 11 on lack a minor."""
+    label, sonames = f"{wheel.name} {wheel.version}", " ".join(sorted(needed))
+    # The index takes no local versions, so a wheel there keeps its label to itself.
+    own_version = contents.text(f"{wheel.name.replace('-', '_')}/version.py")
+    for text, pattern in (
+        (label, r"[-+.]cu(?:da)?(1\d|[89])(\d)(?![\dx])"),
+        (own_version, r"__version__ = ['\"][\w.]+\+cu(1\d|9)(\d)\b"),
+        (requires, r"(?:cuda.runtime|cuda.toolkit)[^=\n]*[=~]=\s*(\d+)\.(\d+)"),
+        (sonames, r"libcudart[-\w]*\.so\.(10|[89])\.(\d)"),
+        (sonames, r"libcudart[-\w]*\.so\.(\d+)"),
+        (f"{label}\n{requires}", r"[-_]cu(?:da)?(1\d)x?\b"),
+    ):
+        if found := re.search(pattern, text):
+            return ".".join(found.groups())
+    return None
+
+
+def _ptx_cuda(code: list[GpuCode]) -> str | None:
+    """Infer the CUDA version from the PTX version, since each toolkit writes its own."""
+    isas: list[str] = []
+    for each in code:
+        isas += each.ptx.values()
+    return cuda_of_isa(max(isas, key=Version)) if isas else None
+
+
+def _why_unreadable(
+    wheel: Wheel, cuda: str | None, needed: set[str], unread: list[str]
+) -> str | None:
+    framework = framework_of(wheel.name)
+    if wheel.name.startswith(_COMPILERS) or (framework and framework.source_only):
+        return "it compiles its kernels at run time"
+    if cuda or any(map(_CUDA_LIBRARY.match, needed)):
+        return "it uses CUDA, and its kernels are in other packages or compiled at run time"
+    return f"{unread[0]} may hold GPU code, in a form that is not read" if unread else None

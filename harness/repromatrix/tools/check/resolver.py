@@ -2,9 +2,9 @@
 
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -16,33 +16,37 @@ from repromatrix.environments.request import PRE
 from repromatrix.environments.requirements import RequirementsFile
 from repromatrix.environments.uv import ResolverInput, Uv
 from repromatrix.errors import UnavailableError, UsageError
-from repromatrix.model import Wheel
-from repromatrix.packages.framework_index import BuildIndex
+from repromatrix.packages.frameworks import BuildIndex
 from repromatrix.packages.index_settings import INDEX_OPTION, chosen_indexes
-from repromatrix.packages.releases import Release, list_releases
-from repromatrix.predict.scan import named
-from repromatrix.predict.wheels import wheel_at
-from repromatrix.tools.check.members import Member, is_cuda_library, member_at
-from repromatrix.tools.check.wheels import is_pinned, is_wheel_path, own_index, parse_requirement
+from repromatrix.packages.pythons import OUR_PYTHON, PYTHONS
+from repromatrix.packages.releases import Release, Releases
+from repromatrix.predict.wheels import named, wheel_at
+from repromatrix.tools.check.members import Member, Members, is_cuda_library, member_at
+from repromatrix.tools.check.wheels import (
+    OnRead,
+    is_pinned,
+    is_wheel_path,
+    own_index,
+    parse_requirement,
+)
 from repromatrix.util.credentials import without_credentials
-from repromatrix.util.versions import major_minor, name_of, parse_version
+from repromatrix.util.versions import major_minor, name_of, satisfies
 
 _NO_WHEEL = re.compile(r"Wheels are required for `([\w.-]+)`")
-_PYTHONS = [f"3.{minor}" for minor in range(15, 5, -1)]
 
 
-@dataclass(frozen=True)
+@dataclass
 class SetResolver:
     """Resolves requirements for one Python and kind of CPU, and reads their wheels."""
 
-    python: str
+    python: str  # if empty, `read_request` picks one
     machine: str
-    on_read: Callable[[str], None]
-    options: Sequence[str] = ()  # the lines of a requirements file that name indexes
+    on_read: OnRead
+    options: tuple[str, ...] = ()  # the lines of a requirements file that name indexes
     constraints: Sequence[str] = ()
     own_index: BuildIndex | None = None
-    files: Mapping[str, str] = field(default_factory=dict)  # by name, the URL of a given wheel
-    sourced: set[str] = field(default_factory=set)  # left out so far, for want of a wheel
+    given_wheels: dict[str, str] = field(default_factory=dict)  # URLs, by name
+    without_wheel: set[str] = field(default_factory=set)  # the names left out so far
 
     @property
     def markers(self) -> dict[str, str]:
@@ -52,138 +56,124 @@ class SetResolver:
             "platform_machine": self.machine,
         }
 
+    @property
+    def releases(self) -> Releases:
+        return Releases(self.options, self.machine)
+
+    def read_request(
+        self, arguments: Sequence[str], files: Sequence[Path]
+    ) -> tuple[list[str], list[str]]:
+        """Return the requirements, and the folders and git URLs, which would have to be built.
+
+        It also takes its indexes, constraints and Python from them.
+        """
+        listed = RequirementsFile(Path.cwd())
+        for path in files:
+            listed.read(path)
+        wheels = [asked for asked in arguments if is_wheel_path(asked)]
+        requirements = [str(parse_requirement(asked)) for asked in arguments if asked not in wheels]
+        requirements += listed.requirements
+        unbuilt = []
+        for source in listed.sources:
+            if source.location.endswith(".whl"):
+                wheels.append(source.location)
+            else:
+                unbuilt.append(source.name or without_credentials(source.location))
+        for wheel in wheels:
+            path = Path(wheel).expanduser()
+            requirements.append(f"{wheel_at(path).name} @ {path.resolve().as_uri()}")
+        if not requirements:
+            raise UsageError(f"{files[0]}: it names no package on an index, and no wheel.")
+
+        self.constraints = listed.constraints
+        for line in listed.options:
+            if line in (PRE, "--no-index") or INDEX_OPTION.match(line):
+                self.options += (line,)
+        for link in listed.find_links:
+            url = link if "://" in link else Path(link).resolve().as_uri()
+            self.options += (f"--find-links {url}",)
+        parsed = [Requirement(line) for line in requirements]
+        for requirement in parsed:
+            self.own_index = self.own_index or own_index(requirement)
+            if requirement.url:
+                self.given_wheels[name_of(requirement)] = requirement.url
+        self.python = self.python or self._best_python(parsed)
+        return requirements, unbuilt
+
     def each(self, requirements: Sequence[str]) -> Resolution:
         """Resolve each requirement by itself, without what it requires."""
-        return self._without_sources(
-            lambda: self._uv().each([r for r in requirements if name_of(r) not in self.sourced])
-        )
+
+        def attempt(uv: Uv) -> Resolution:
+            return uv.each([r for r in requirements if name_of(r) not in self.without_wheel])
+
+        return self._with_wheels_only(attempt, keep=())
 
     def resolve(self, requirements: Sequence[str]) -> Resolution:
-        def attempt() -> Resolution:
-            problem = ResolverInput(requirements, self.constraints, excludes=sorted(self.sourced))
-            return self._uv().resolve(problem)
+        def attempt(uv: Uv) -> Resolution:
+            excludes = sorted(self.without_wheel)
+            return uv.resolve(ResolverInput(requirements, self.constraints, excludes=excludes))
 
-        return self._without_sources(attempt, keep={name_of(r) for r in requirements})
+        return self._with_wheels_only(attempt, keep=[name_of(line) for line in requirements])
 
-    def members(self, resolution: Resolution) -> dict[str, Member]:
+    def members(self, resolution: Resolution) -> Members:
         """Read every wheel, since even one that is tagged for any platform may hold libraries."""
-        given = (self.files[name] for name in resolution.direct if name in self.files)
-        members = [self.read(url, unquote(url.rpartition("/")[2]), None) for url in given]
-        # Not a `with`, which would wait for downloads after Ctrl-C.
-        members += ThreadPoolExecutor(2).map(
-            lambda package: self._member(package, resolution), resolution.packages.values()
-        )
-        return {member.name: member for member in members}
 
-    def _member(self, package: IndexPackage, resolution: Resolution) -> Member:
-        if is_cuda_library(package.name):
-            return Member(wheel=Wheel(file="", name=package.name, version=package.version))
-        filename = next(iter(package.files), None) or _unhashed_file(package, resolution)
-        return self.read(resolution.locations[filename], filename, package.files.get(filename))
+        def read_package(package: IndexPackage) -> Member:
+            if is_cuda_library(package.name):
+                return Member(file="", name=package.name, version=package.version)
+            # An index or a folder may list a wheel with no hash, and `files` then lacks it.
+            offered = (file for file in resolution.locations if named(file).name == package.name)
+            filename = next(iter(package.files or offered))
+            return self.read(resolution.locations[filename], filename, package.files.get(filename))
+
+        members = []
+        for name in resolution.direct:
+            if url := self.given_wheels.get(name):
+                members.append(self.read(url, unquote(url.rpartition("/")[2]), None))
+        # Not a `with`, which would wait for downloads after Ctrl-C.
+        members += ThreadPoolExecutor(2).map(read_package, resolution.packages.values())
+        return {member.name: member for member in members}
 
     def read(self, url: str, filename: str, sha256: str | None) -> Member:
         self.on_read(filename)
         return member_at(url, filename, sha256, chosen_indexes(self.options).all())
 
-    def releases(self, name: str) -> list[Release]:
-        """List a project's releases, oldest first. A project that the index lacks has none."""
-        try:
-            return list_releases(name, options=self.options, machine=self.machine)
-        except UnavailableError:
-            return []
+    def pinned_releases(self, name: str, pin: str) -> list[Release]:
+        """List the releases that a pin accepts, whatever build (`+cu118`) it names."""
+        public = re.sub(r"\+[\w.]+", "", pin)
+        return [r for r in self.releases.all_or_none(name) if satisfies(str(r.version), public)]
 
-    def has_wheel(self, name: str, version: str) -> bool:
-        public = parse_version(version.partition("+")[0])
-        return any(
-            r.version == public and r.has_wheel_for(self.python) for r in self.releases(name)
-        )
-
-    def with_best_python(self, requirements: Sequence[Requirement]) -> "SetResolver":
-        """Take the Python for which most pins have a wheel: its own, or else the newest."""
-        pins = [r for r in requirements if is_pinned(r.specifier) and not r.marker]
+    def _best_python(self, requirements: Sequence[Requirement]) -> str:
+        """Take a given wheel's Python, or that with wheels for most pins: ours, or the newest."""
+        for url in self.given_wheels.values():
+            if found := re.search(r"-cp3(\d+)-cp3\w+-\S+\.whl", url):
+                return f"3.{found[1]}"
+        pins = [r for r in requirements if is_pinned(r) and not r.marker]
         with ThreadPoolExecutor(8) as pool:
-            pinned = list(pool.map(self._pinned_releases, pins))
+            pinned = list(pool.map(lambda r: self.pinned_releases(r.name, str(r.specifier)), pins))
 
-        def served(python: str) -> int:
-            return sum(any(r.has_wheel_for(python) for r in releases) for releases in pinned)
+        def pins_served(python: str) -> int:
+            return sum(has_wheel(releases, python) for releases in pinned)
 
-        return replace(self, python=max([self.python, *_PYTHONS], key=served))
+        return max([OUR_PYTHON, *reversed(PYTHONS)], key=pins_served)
 
-    def _pinned_releases(self, pin: Requirement) -> list[Release]:
-        public = Requirement(re.sub(r"\+[\w.]+", "", str(pin))).specifier
-        return [release for release in self.releases(pin.name) if release.version in public]
-
-    def _uv(self) -> Uv:
+    def _with_wheels_only(
+        self, attempt: Callable[[Uv], Resolution], keep: Collection[str]
+    ) -> Resolution:
+        """Try again without each package that has no wheel, unless it is in `keep`."""
         settings = {"pip": {"python-version": self.python}}
         uv = Uv(Path(sys.executable), self.machine, self.options, settings=settings)
-        return uv.using(self.own_index, self.own_index.names if self.own_index else ())
-
-    def _without_sources(
-        self, attempt: Callable[[], Resolution], keep: Collection[str] = ()
-    ) -> Resolution:
+        if self.own_index:
+            uv = uv.using(self.own_index, self.own_index.names)
         while True:
             try:
-                return attempt()
+                return attempt(uv)
             except UnavailableError as error:
-                without_wheel = set(_NO_WHEEL.findall(str(error))).difference(self.sourced, keep)
-                if not without_wheel:
+                names = set(_NO_WHEEL.findall(str(error))).difference(self.without_wheel, keep)
+                if not names:
                     raise
-                self.sourced.update(without_wheel)
+                self.without_wheel |= names
 
 
-def _unhashed_file(package: IndexPackage, resolution: Resolution) -> str:
-    """Find a wheel that its index or folder lists with no hash."""
-    return next(file for file in resolution.locations if named(file).name == package.name)
-
-
-# The set of packages that the arguments and requirements files of `check` ask for.
-
-
-@dataclass(frozen=True)
-class SetRequest:
-    """Holds the requirements of one set."""
-
-    requirements: list[str]  # a wheel's path is written as `name @ file://...`
-    constraints: list[str]
-    options: list[str]
-    sources: list[str]  # folders and git URLs, which would have to be built
-    is_complete: bool  # it is from a file, which says all that is installed
-
-    def resolver(
-        self, python: str | None, machine: str, on_read: Callable[[str], None]
-    ) -> SetResolver:
-        parsed = [Requirement(line) for line in self.requirements]
-        index = next(filter(None, map(own_index, parsed)), None)
-        of_files = re.findall(r"-cp3(\d+)-cp3\w+-\S+\.whl", " ".join(self.requirements))
-        python = python or next((f"3.{minor}" for minor in of_files), None)
-        ours = f"3.{sys.version_info.minor}"
-        files = {name_of(str(r)): r.url for r in parsed if r.url}
-        resolver = SetResolver(
-            python or ours, machine, on_read, self.options, self.constraints, index, files
-        )
-        return resolver if python else resolver.with_best_python(parsed)
-
-
-def read_request(arguments: Sequence[str], files: Sequence[Path]) -> SetRequest:
-    listed = RequirementsFile(Path.cwd())
-    for path in files:
-        listed.read(path)
-    wheels = [asked for asked in arguments if is_wheel_path(asked)]
-    wheels += [s.location for s in listed.sources if s.location.endswith(".whl")]
-    sources = [s for s in listed.sources if not s.location.endswith(".whl")]
-    requirements = [str(parse_requirement(asked)) for asked in arguments if asked not in wheels]
-    requirements += [*listed.requirements, *map(_wheel_requirement, wheels)]
-    if not requirements:
-        raise UsageError(f"{files[0]}: it names no package on an index, and no wheel.")
-    options = [
-        line for line in listed.options if line in (PRE, "--no-index") or INDEX_OPTION.match(line)
-    ]
-    links = (link if "://" in link else Path(link).resolve().as_uri() for link in listed.find_links)
-    options += [f"--find-links {link}" for link in links]
-    unread = [source.name or without_credentials(source.location) for source in sources]
-    return SetRequest(requirements, listed.constraints, options, unread, bool(files))
-
-
-def _wheel_requirement(location: str) -> str:
-    path = Path(location).expanduser()
-    return f"{wheel_at(path).name} @ {path.resolve().as_uri()}"
+def has_wheel(releases: list[Release], python: str) -> bool:
+    return any(release.has_wheel_for(python) for release in releases)

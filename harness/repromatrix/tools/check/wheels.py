@@ -1,8 +1,8 @@
-"""Finding the wheels for an argument of `check`: a file, a pinned release or a range."""
+"""Checking each argument of `check` by itself: a wheel's file, a pinned release or a range."""
 
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -10,47 +10,56 @@ from typing import Literal
 
 from more_itertools import map_reduce, unique_justseen
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import SpecifierSet
 
 from repromatrix.errors import UnavailableError, UsageError
 from repromatrix.model import PredictedOutcome, Prediction, Wheel
-from repromatrix.packages.framework_index import BuildIndex
-from repromatrix.packages.releases import WheelLink, list_releases
-from repromatrix.predict.builds import main_architectures, number_of
-from repromatrix.predict.rules import Hardware, predict_wheel
+from repromatrix.packages.frameworks import BuildIndex
+from repromatrix.packages.pythons import OUR_PYTHON
+from repromatrix.packages.releases import Releases, WheelLink
+from repromatrix.predict.rules import Hardware, main_architectures, number_of, predict_wheel
 from repromatrix.predict.wheels import wheel_at, wheel_behind
 
 # A search gives up on a GPU after this many releases in a row with no code as new as the GPU.
 GIVE_UP_AFTER = 3
 
+OnRead = Callable[[str], None]  # is told each wheel's name, since reading one can take minutes
+
 
 @dataclass(frozen=True)
 class WheelPrediction:
-    """Holds the prediction for one wheel on one GPU and driver."""
-
     wheel: Wheel
     hardware: Hardware
     prediction: Prediction
 
+    @property
+    def outcome(self) -> PredictedOutcome:
+        return self.prediction.outcome
+
 
 @dataclass
-class CheckResult:
-    """Holds the predictions for one argument of `check`."""
-
-    asked: str
-    predictions: list[WheelPrediction] = field(default_factory=list)  # newest release first
-    searched: bool = False  # a range was searched, up to each GPU's first compatible release
-    given_up: list[Hardware] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
 class SetVerdict:
-    """Holds the prediction for a set of packages as one environment."""
+    """The prediction for a set of packages as one environment."""
 
     outcome: PredictedOutcome | Literal["dependency-conflict"]
     reason: str
     packages: dict[str, str]  # the versions of those at fault, or else of all
-    changes: dict[str, str] = field(default_factory=dict)  # versions that mend it
+    changes: dict[str, str] = field(default_factory=dict)  # versions that fix it
+
+
+@dataclass
+class CheckResult:
+    """The predictions for one argument of `check`, or for a whole set."""
+
+    predictions: list[WheelPrediction]  # newest release first
+    verdict: SetVerdict | None = None
+    searched: str = ""  # the range that was searched, up to each GPU's first compatible release
+    given_up: list[Hardware] = field(default_factory=list)
+
+    @property
+    def is_compatible(self) -> bool:
+        if self.verdict:
+            return self.verdict.outcome == "compatible"
+        return newest_with("compatible", self.predictions) is not None
 
 
 class NoWheelError(UsageError):
@@ -65,121 +74,114 @@ class Checker:
     python: str | None = None
     deep: bool = False
     every: str | None = None
-    on_read: Callable[[str], None] = lambda _: None
+    on_read: OnRead = lambda _: None
 
     def check(self, asked: str) -> CheckResult:
         if is_wheel_path(asked):
             self.on_read(asked)
             wheel = wheel_at(Path(asked).expanduser(), deep=self.deep)
-            return CheckResult(asked, [self._predict_file(wheel, h) for h in self.hardware])
+            return CheckResult([_predict_file(wheel, hardware) for hardware in self.hardware])
         requirement = parse_requirement(asked)
-        pinned = is_pinned(requirement.specifier)
-        result = CheckResult(asked, searched=not (pinned or self.every))
-        by_machine = map_reduce(self.hardware, lambda hardware: hardware.machine)
-        for machine, hosts in by_machine.items():
+        result = CheckResult([], searched="" if is_pinned(requirement) or self.every else asked)
+        for machine, hosts in map_reduce(self.hardware, lambda hardware: hardware.machine).items():
             try:
-                links = links_for(requirement, self.python, machine)
-            except NoWheelError:
-                if not self._has_wheel(requirement, "aarch64" if machine == "x86_64" else "x86_64"):
-                    raise
+                releases = matching_wheels(requirement, machine, self.python)
+            except UnavailableError as error:
+                raise UsageError(f"{error} Check the name, or give a wheel's path.") from None
+            except NoWheelError as error:
+                other_machine = "aarch64" if machine == "x86_64" else "x86_64"
+                try:
+                    matching_wheels(requirement, other_machine, self.python)
+                except NoWheelError:
+                    raise error from None
                 result.predictions += [_without_wheel(requirement, host) for host in hosts]
                 continue
-            if self.every == "minor":
+            links = [links[0] for links in releases]
+            if is_pinned(requirement):
+                links = links[:1]
+            elif self.every == "minor":
                 links = list(unique_justseen(links, lambda link: link.version.release[:2]))
-            if result.searched:
-                self._search(result, links, hosts)
-            else:
-                wheels = self._wheels(links[:1] if pinned else links)
-                result.predictions += [self._predict(w, host) for w in wheels for host in hosts]
+            self._predict_releases(result, links, hosts)
         return result
 
-    def _predict(self, wheel: Wheel, hardware: Hardware) -> WheelPrediction:
-        """An extension also needs the framework that it pins, whose default build pip takes."""
-        prediction = predict_wheel(wheel, hardware)
-        if wheel.pins and "+" not in wheel.version and prediction.outcome == "compatible":
-            pinned = _default_build(wheel.pins, self.python, hardware.machine)
-            other = pinned and predict_wheel(pinned, hardware)
-            if other and other.outcome != "compatible":
-                reason = (
-                    f"Its own kernels load, but it works only with another build of {wheel.pins} "
-                    f"than the index's, which is {other.outcome}: {other.reason}"
-                )
-                prediction = Prediction(outcome="unknown", reason=reason)
-        return WheelPrediction(wheel, hardware, prediction)
-
-    def _predict_file(self, wheel: Wheel, hardware: Hardware) -> WheelPrediction:
-        """A file for Arm implies an Arm host, which any card fits, unless --arch says otherwise."""
-        built_for = re.search(r"linux\w*_(x86_64|aarch64)", wheel.file)
-        host_is_known = hardware.arch or hardware.machine == "aarch64"
-        if built_for and host_is_known and built_for[1] != hardware.machine:
-            reason = f"It is for {built_for[1]}, and does not install on {hardware.machine}."
-            return WheelPrediction(wheel, hardware, Prediction(outcome="unknown", reason=reason))
-        return WheelPrediction(wheel, hardware, predict_wheel(wheel, hardware))
-
-    def _has_wheel(self, requirement: Requirement, machine: str) -> bool:
-        try:
-            return bool(links_for(requirement, self.python, machine))
-        except NoWheelError:
-            return False
-
-    def _wheels(self, links: list[WheelLink]) -> Iterator[Wheel]:
+    def _predict_releases(
+        self, result: CheckResult, links: list[WheelLink], hosts: list[Hardware]
+    ) -> None:
+        """Go from the newest release backwards. A search drops each GPU once it has its answer."""
+        misses = dict.fromkeys(hosts, 0)  # releases in a row that predate each GPU
         for link in links:
             self.on_read(link.file.filename)
-            yield wheel_behind(link, deep=self.deep)
-
-    def _search(self, result: CheckResult, links: list[WheelLink], hosts: list[Hardware]) -> None:
-        misses = dict.fromkeys(hosts, 0)  # releases in a row that predate each GPU
-        for wheel in self._wheels(links):
+            wheel = wheel_behind(link, deep=self.deep)
             for hardware in list(misses):
                 checked = self._predict(wheel, hardware)
                 result.predictions.append(checked)
+                if not result.searched:
+                    continue
                 misses[hardware] = misses[hardware] + 1 if _predates_gpu(wheel, hardware) else 0
-                if checked.prediction.outcome == "compatible" or hardware.conflict:
+                if checked.outcome == "compatible" or hardware.conflict:
                     del misses[hardware]
-                elif misses[hardware] == GIVE_UP_AFTER and wheel.file != links[-1].file.filename:
+                elif misses[hardware] == GIVE_UP_AFTER and link is not links[-1]:
                     result.given_up.append(hardware)
                     del misses[hardware]
             if not misses:
                 break
 
+    def _predict(self, wheel: Wheel, hardware: Hardware) -> WheelPrediction:
+        """An extension also needs the framework that it pins, whose default build pip takes."""
+        prediction = predict_wheel(wheel, hardware)
+        if wheel.pins and "+" not in wheel.version and prediction.outcome == "compatible":
+            framework = _default_build(wheel.pins, hardware.machine, self.python)
+            if framework and (other := predict_wheel(framework, hardware)).outcome != "compatible":
+                reason = (
+                    f"Its own kernels load, but it works only with another build of {wheel.pins} "
+                    f"than the index's, which is {other.outcome}: {other.reason}"
+                )
+                return _unknown(wheel, hardware, reason)
+        return WheelPrediction(wheel, hardware, prediction)
 
-def predict_release(pin: str, hardware: Hardware, python: str | None = None) -> WheelPrediction:
+
+def predict_release(pin: str, hardware: Hardware) -> WheelPrediction:
     """Predict a release such as `torch==2.5.1`, or a wheel's path."""
-    return Checker([hardware], python).check(pin).predictions[0]
+    return Checker([hardware]).check(pin).predictions[0]
 
 
 def newest_compatible(
     requirement: str, hardware: Hardware, python: str | None = None
 ) -> WheelPrediction | None:
-    predictions = Checker([hardware], python).check(requirement).predictions
-    return next((found for found in predictions if found.prediction.outcome == "compatible"), None)
+    return newest_with("compatible", Checker([hardware], python).check(requirement).predictions)
 
 
-def links_for(requirement: Requirement, python: str | None, machine: str) -> list[WheelLink]:
-    """Return one wheel for each release that the requirement accepts, newest first."""
-    wanted = requirement.specifier
-    try:
-        releases = list_releases(requirement.name, own_index(requirement), machine=machine)
-    except UnavailableError as error:
-        raise UsageError(f"{error} Check the name, or give a wheel's path.") from None
-    pinned = is_pinned(wanted)
-    usable = [
-        link
-        for release in releases
-        for link in release.wheels
-        if (pinned or not link.file.is_yanked) and (not python or link.fits(python))
-    ]
-    by_version = {link.version: link for link in sorted(usable, key=_preference)}
+def newest_with(outcome: str, predictions: list[WheelPrediction]) -> WheelPrediction | None:
+    return next((checked for checked in predictions if checked.outcome == outcome), None)
+
+
+def matching_wheels(
+    requirement: Requirement,
+    machine: str,
+    python: str | None = None,
+    index: BuildIndex | None = None,
+) -> list[list[WheelLink]]:
+    """Return the wheels of each release that the requirement accepts, newest release first.
+
+    A release's wheels all have the same GPU code, so only the first needs to be read.
+    """
+    wanted, pinned = requirement.specifier, is_pinned(requirement)
+    by_version = defaultdict(list)
+    for release in Releases((), machine, index or own_index(requirement)).all(requirement.name):
+        for link in release.wheels:
+            if (pinned or not link.file.is_yanked) and (not python or link.fits(python)):
+                by_version[release.version].append(link)
     versions = list(wanted.filter(by_version))
     if pinned and not versions:  # some builds exist only as post-releases
-        versions = [v for v in by_version if wanted.contains(v.base_version) and v.post is not None]
+        versions = [v for v in by_version if v.is_postrelease and v.base_version in wanted]
     if not versions:
-        near = ", ".join(map(str, sorted(by_version)[-8:])) or "none"
+        near = ", ".join(map(str, list(by_version)[-8:])) or "none"
         for_python = f" and Python {python}" if python else ""
         raise NoWheelError(
             f"{requirement} matches no wheel for Linux{for_python}. The newest there are: {near}."
         )
-    return [by_version[version] for version in sorted(versions, reverse=True)]
+    versions.sort(reverse=True)
+    return [sorted(by_version[version], key=_preference, reverse=True) for version in versions]
 
 
 def own_index(requirement: Requirement) -> BuildIndex | None:
@@ -191,24 +193,6 @@ def own_index(requirement: Requirement) -> BuildIndex | None:
 
 def is_wheel_path(asked: str) -> bool:
     return asked.endswith(".whl") or "/" in asked or Path(asked).is_file()
-
-
-@cache
-def _default_build(pin: str, python: str | None, machine: str) -> Wheel | None:
-    try:
-        return wheel_behind(links_for(Requirement(pin), python, machine)[0])
-    except UsageError:  # the index lacks it, so the user has it from elsewhere
-        return None
-
-
-def _without_wheel(requirement: Requirement, hardware: Hardware) -> WheelPrediction:
-    version = str(requirement.specifier).removeprefix("==")
-    reason = (
-        f"It has no wheel for {hardware.machine}, so it must be built from source there. "
-        "If the host has another kind of CPU, give --arch."
-    )
-    absent = Wheel(file="", name=requirement.name, version=version)
-    return WheelPrediction(absent, hardware, Prediction(outcome="unknown", reason=reason))
 
 
 def parse_requirement(asked: str) -> Requirement:
@@ -223,17 +207,49 @@ def parse_requirement(asked: str) -> Requirement:
     return requirement
 
 
-def is_pinned(wanted: SpecifierSet) -> bool:
-    return any(clause.operator in ("==", "===") and "*" not in clause.version for clause in wanted)
+def is_pinned(requirement: Requirement) -> bool:
+    for clause in requirement.specifier:
+        if clause.operator in ("==", "===") and "*" not in clause.version:
+            return True
+    return False
 
 
 def _preference(link: WheelLink) -> tuple[bool, bool, str]:
-    """Rank a release's wheels. All have the same GPU code, so prefer this Python's."""
-    ours = link.fits(f"{sys.version_info.major}.{sys.version_info.minor}")
-    return ours, "-any." not in link.file.filename, link.file.filename
+    return link.fits(OUR_PYTHON), "-any." not in link.file.filename, link.file.filename
+
+
+def _predict_file(wheel: Wheel, hardware: Hardware) -> WheelPrediction:
+    """A file for Arm implies an Arm host, which any card fits, unless --arch says otherwise."""
+    built_for = re.search(r"linux\w*_(x86_64|aarch64)", wheel.file)
+    host_is_known = hardware.arch or hardware.machine == "aarch64"
+    if built_for and host_is_known and built_for[1] != hardware.machine:
+        reason = f"It is for {built_for[1]}, and does not install on {hardware.machine}."
+        return _unknown(wheel, hardware, reason)
+    return WheelPrediction(wheel, hardware, predict_wheel(wheel, hardware))
+
+
+@cache
+def _default_build(pin: str, machine: str, python: str | None) -> Wheel | None:
+    try:
+        return wheel_behind(matching_wheels(Requirement(pin), machine, python)[0][0])
+    except (UsageError, UnavailableError):  # the index lacks it, so the user has it from elsewhere
+        return None
+
+
+def _without_wheel(requirement: Requirement, hardware: Hardware) -> WheelPrediction:
+    version = str(requirement.specifier).removeprefix("==")
+    reason = (
+        f"It has no wheel for {hardware.machine}, so it must be built from source there. "
+        "If the host has another kind of CPU, give --arch."
+    )
+    return _unknown(Wheel(file="", name=requirement.name, version=version), hardware, reason)
+
+
+def _unknown(wheel: Wheel, hardware: Hardware, reason: str) -> WheelPrediction:
+    return WheelPrediction(wheel, hardware, Prediction(outcome="unknown", reason=reason))
 
 
 def _predates_gpu(wheel: Wheel, hardware: Hardware) -> bool:
     """Check whether this release has no machine code as new as the GPU's generation."""
-    majors = [number_of(arch) // 10 for arch in main_architectures(wheel).sass]
-    return max(majors, default=0) < (hardware.capability or 10) // 10
+    newest = max(map(number_of, main_architectures(wheel).sass), default=0)
+    return newest // 10 < (hardware.capability or 10) // 10
