@@ -168,5 +168,5 @@ def test_init_guesses_packages_from_a_scripts_imports(project):
     project.scripts(bug="import os, helper\nfrom sklearn import svm", helper="import yaml")
     project.cli("init", "bug.py", "--as-of", "2022-06-01")
     (cell,) = project.json("plan")["cells"]
-    expected = {"pyyaml": "any", "scikit-learn": "any", "python": "3.9", "as_of": "2022-06-01"}
+    expected = {"pyyaml": "any", "scikit-learn": "any", "python": "3.10", "as_of": "2022-06-01"}
     assert cell["axes"] == expected

@@ -5,17 +5,15 @@ import os
 from pathlib import Path
 
 import pytest
-from packaging.specifiers import SpecifierSet
 
+from repromatrix.cli.init import command as init_command
 from repromatrix.environments.request import request_of
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.errors import UsageError
 from repromatrix.matrix.load import load_matrix
 from repromatrix.model import Variant
 from repromatrix.run.spec import case_command
-from repromatrix.tools.init import declarations as poetry
-from repromatrix.tools.init.drafts import supported_pythons
-from repromatrix.tools.init.write import write_matrix
+from repromatrix.tools.init.project import poetry_specifier
 
 TEST = {"tests/test_a.py": "def test_a(): pass"}
 HEAD = """
@@ -36,7 +34,7 @@ def init(project, monkeypatch):
     def run(files, given=".", matrix="matrix.yaml", as_of=None):
         for name, text in files.items():
             project.write(name, text)
-        write_matrix(Path(matrix), Path(given), as_of)
+        init_command(Path(given), Path(matrix), as_of=as_of)
         nothing = {"host_gpus": list, "list_releases": None, "known_releases": {}}
         return load_matrix(Path(matrix), **nothing).plan
 
@@ -241,14 +239,17 @@ def test_paths_start_at_the_matrix(init):
         ("==3.10.4", "", "3.10.4"),
     ],
 )
-def test_supported_pythons(requires, named, pythons):
+def test_supported_pythons(init, monkeypatch, requires, named, pythons):
     classifiers = [f"Programming Language :: Python :: 3.{minor}" for minor in named.split()]
-    assert supported_pythons(SpecifierSet(requires), classifiers, None, "") == pythons.split()
+    monkeypatch.setattr("repromatrix.tools.init.from_project.python_of", lambda: "3.14")
+    setup = f"setup(name='a', python_requires={requires!r}, classifiers={classifiers})"
+    highest = variants(init({"setup.py": setup}))[:-1]
+    assert [python for python, _ in highest] == pythons.split()
 
 
 def test_poetrys_constraints():
     written = ["^1.2.3", "^0.2", "^0.0.3", "^0", "~1.2.3", "~1", "1.2.*", "*", "~2.7 || >= 3.6 <4"]
-    assert list(map(poetry.specifier, written)) == [
+    assert list(map(poetry_specifier, written)) == [
         *(">=1.2.3,<2", ">=0.2,<0.3", ">=0.0.3,<0.0.4", ">=0,<1", ">=1.2.3,<1.3", ">=1,<2"),
         *("==1.2.*", "", ">=3.6,<4"),
     ]

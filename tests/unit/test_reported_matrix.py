@@ -3,10 +3,9 @@
 import pytest
 import yaml
 
+from repromatrix.cli.init import command as init_command
 from repromatrix.errors import HarnessError
 from repromatrix.matrix.load import load_matrix
-from repromatrix.tools.init import reported_pins, reported_stacks
-from repromatrix.tools.init.from_report import write_from_report
 
 HUGGING_FACE = "Transformers: 4.40.0\nAccelerate: 0.29.0\nBitsAndBytes: 0.43.0\nvLLM: 0.4.1\n"
 
@@ -16,12 +15,12 @@ def draft(tmp_path, monkeypatch):
     def down(*_):
         raise HarnessError("down")
 
-    monkeypatch.setattr(reported_pins, "list_releases", down)
-    monkeypatch.setattr(reported_stacks.conda, "solve", down)
+    monkeypatch.setattr("repromatrix.packages.releases._list_releases", down)
+    monkeypatch.setattr("repromatrix.environments.conda.solve", down)
 
     def write(report, script):
         (tmp_path / "report.md").write_text(f"{report}\n```python\n{script}\n```\n", "utf-8")
-        write_from_report(tmp_path / "matrix.yaml", None, None, tmp_path / "report.md")
+        init_command(file=tmp_path / "matrix.yaml", from_report=tmp_path / "report.md")
         load_matrix(tmp_path / "matrix.yaml", host_gpus=list, list_releases=down, known_releases={})
         matrix = yaml.load((tmp_path / "matrix.yaml").read_text("utf-8"), yaml.BaseLoader)
         return matrix["stacks"]["reported"], matrix["targets"].get("reported-gpu")

@@ -1,5 +1,6 @@
 """`init`: write a first matrix file."""
 
+import os
 import shlex
 import textwrap
 from pathlib import Path
@@ -8,7 +9,11 @@ from typing import Annotated
 import typer
 
 from repromatrix.cli.options import DEFAULT_MATRIX, MatrixOption, repeat_options
-from repromatrix.tools.init.write import write_matrix
+from repromatrix.errors import UsageError
+from repromatrix.matrix import values
+from repromatrix.tools.init.drafts import write_draft
+from repromatrix.tools.init.from_project import draft_project, project_of
+from repromatrix.tools.init.script import draft_example, draft_script
 
 
 def command(
@@ -32,22 +37,36 @@ def command(
     ] = None,
 ) -> None:
     """Write a working matrix file, for your script or project, or with an example."""
-    options: dict[str, object] = {"-f": file}
-    if from_report is None:
-        written = write_matrix(file, path, as_of)
-    else:
-        # It asks the index and conda-forge, whose clients are slow to import.
-        from repromatrix.tools.init.from_report import write_from_report
+    if os.path.lexists(file):
+        raise UsageError(f"{file} already exists. Edit it, or name a new file with -f.")
+    try:
+        day = values.day(as_of) if as_of else None
+    except ValueError as error:
+        raise UsageError(f"--as-of: {error}") from None
 
-        written, script = write_from_report(file, path, as_of, from_report)
-        if script:
-            print("The report holds this script, which has not been run:", end="\n\n")
-            print(textwrap.indent(script.code, "  | ", lambda _: True), end="\n\n")
-            if undefined := script.undefined_names():
-                print(f"It is incomplete: it never defines {', '.join(undefined)}.")
-            print("Read it first. It runs only in a container, unless you give --backend local.")
-            options["--backend"] = "docker"
-    for remark in written.remarks:
+    script = None
+    if from_report:
+        # It asks the index and conda-forge, whose clients are slow to import.
+        from repromatrix.tools.init.from_report import draft_from_report
+
+        draft, script = draft_from_report(from_report, path, file, day)
+    elif path is None:
+        draft = draft_example(file, day)
+    elif folder := project_of(path, file):
+        draft = draft_project(folder, path, file, day)
+    else:
+        draft = draft_script(path, file, day)
+    write_draft(draft, file)
+
+    options: dict[str, object] = {"-f": file}
+    if script:
+        print("The report holds this script, which has not been run:", end="\n\n")
+        print(textwrap.indent(script.code, "  | ", lambda _: True), end="\n\n")
+        if undefined := script.undefined_names():
+            print(f"It is incomplete: it never defines {', '.join(undefined)}.")
+        print("Read it first. It runs only in a container, unless you give --backend local.")
+        options["--backend"] = "docker"
+    for remark in draft.remarks:
         print(textwrap.fill(remark, 100, break_on_hyphens=False, break_long_words=False))
-    then = shlex.join(["repromatrix", "run", *repeat_options(options)])
-    print(f"Wrote {' and '.join(map(str, written.files))}. Next: {then}")
+    written = " and ".join(map(str, [file, *draft.files]))
+    print(f"Wrote {written}. Next: {shlex.join(['repromatrix', 'run', *repeat_options(options)])}")

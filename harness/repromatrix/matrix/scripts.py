@@ -55,11 +55,14 @@ def top_statements(script: Path) -> list[ast.stmt]:
         return []  # running it will tell
 
 
-def unrun_tests(script: Path) -> str | None:
-    """Say why running this file with Python would leave its tests unchecked, if it would."""
+def unrun_tests(script: Path, body: Sequence[ast.stmt] = ()) -> str | None:
+    """Say why running this file with Python would leave its tests unchecked, if it would.
+
+    `body` stands for a file that is not written yet.
+    """
     defined = {}
     top: list[ast.AST] = []
-    for statement in top_statements(script):
+    for statement in body or top_statements(script):
         if isinstance(statement, _DEFINITIONS):
             defined[statement.name] = statement
         else:

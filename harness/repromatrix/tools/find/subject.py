@@ -22,10 +22,15 @@ from repromatrix.run.sandbox import backend_for_cells, backend_for_script
 from repromatrix.run.snapshot import FileSnapshot
 from repromatrix.run.spec import CellSpec, SpecFactory, harness_files
 from repromatrix.tools.bisect.trials import variant_with
-from repromatrix.tools.init.declarations import python_range, read_script_header
-from repromatrix.tools.init.drafts import case_name, python_for
-from repromatrix.tools.init.origins import applies
-from repromatrix.tools.init.script import declared_by, imported_modules, packages_for, parse_script
+from repromatrix.tools.init.drafts import case_name
+from repromatrix.tools.init.requirements import applies, python_for, python_range
+from repromatrix.tools.init.script import (
+    declared_by,
+    imported_modules,
+    packages_for,
+    parse_script,
+    read_script_header,
+)
 from repromatrix.util.versions import name_of
 
 ANY = "any"

@@ -1,1 +1,1 @@
-"""`init`: writing a first matrix file."""
+"""`init`: drafting a first matrix file for a script, a project or a bug report."""

@@ -1,122 +1,121 @@
-"""The parts of a matrix file that `init` is about to write, each with its comment."""
+"""A draft of a matrix file, with its comments, and the one function that writes it."""
 
-import json
+import ast
+import os
 import re
-import sys
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from packaging.specifiers import SpecifierSet
-
+from repromatrix.disk.files import write_durably
 from repromatrix.errors import UsageError
+from repromatrix.matrix.document import yaml_text
+from repromatrix.matrix.scripts import unrun_tests
+
+OUTPUTS_HINT = "outputs: [result.npy]  # files to compare, in place of the numbers that it prints"
+_TARGETS_HINT = """\
+# Without `targets`, cells run on the CPU and on each GPU model of this host.
+# targets:
+#   cpu: {}
+#   t4: {gpu: T4, driver: 535}
+"""
 
 
 class DraftValue(NamedTuple):
-    """Holds a value for the file, and the comment that goes beside it."""
-
-    text: str
-    note: str = ""
+    value: Any  # text, or a list or dict of text. An empty one is not written.
+    note: str = ""  # the comment beside it
 
 
-@dataclass(frozen=True)
-class DraftStack:
-    """Holds a stack for the file."""
+@dataclass
+class DraftEntry:
+    """A stack, a target or a case."""
 
     name: str
-    about: str
-    python: DraftValue
-    cuda: tuple[DraftValue, ...] = ()
-    as_of: DraftValue | None = None
+    note: str = ""
+    settings: dict[str, DraftValue] = field(default_factory=dict)
     conda: dict[str, DraftValue] = field(default_factory=dict)
     packages: dict[str, DraftValue] = field(default_factory=dict)
-    override: tuple[str, ...] = ()
-    remarks: tuple[str, ...] = ()
-    left_out: tuple[str, ...] = ()  # those of the remarks that `init` also prints
-    cpu_only: bool = False  # for a stack without `cuda`, which would run on every target
+    comments: list[str] = field(default_factory=list)  # below its keys
+
+    def put(self, key: str, value: Any, note: str = "") -> None:
+        self.settings[key] = DraftValue(value, note)
 
 
-NO_OUTPUTS = "# outputs: [result.npy]  # files to compare, in place of the numbers that it prints"
+@dataclass
+class Draft:
+    stacks: list[DraftEntry]
+    targets: list[DraftEntry]
+    case: DraftEntry
+    files: dict[Path, str]  # to write beside the matrix
+    remarks: list[str]  # what `init` prints, since it had to leave that to the user
+    heading: str = "# `repromatrix plan` lists the cells, and `repromatrix run` runs them."
+    is_untrusted: bool = False
 
 
-def guess(text: str, why: str) -> DraftValue:
-    return DraftValue(text, f"guess: {why}")
-
-
-def python_for(day: str | None) -> str:
-    """Return the running Python's version, or for a past day one that most wheels supported."""
-    minor = sys.version_info.minor
-    if day:
-        minor = max(6, min(minor, int(day[:4]) - 2013))
-    return f"3.{minor}"
+def guess(value: str, why: str) -> DraftValue:
+    return DraftValue(value, f"guess: {why}")
 
 
 def case_name(script: Path) -> str:
     return re.sub(r"\W+", "_", script.stem)[:60]
 
 
-def yaml_text(text: str) -> str:
-    plain = re.fullmatch(r"[\w./][\w./-]*(?: [\w./-]+)*", text)
-    return text if plain and text.lower() != "null" else json.dumps(text, ensure_ascii=False)
+def script_case(script: Path, matrix: Path, body: Sequence[ast.stmt] = ()) -> DraftEntry:
+    case = DraftEntry(case_name(script))
+    key = "pytest" if unrun_tests(script, body) else "run"
+    case.put(key, os.path.relpath(script, matrix.parent))
+    return case
 
 
-def yaml_list(texts: Iterable[str]) -> str:
-    return f"[{', '.join(map(yaml_text, texts))}]"
+def write_draft(draft: Draft, matrix: Path) -> None:
+    for path in draft.files:
+        if os.path.lexists(path):
+            raise UsageError(
+                f"{path} already exists. Move it, or name another matrix file with -f."
+            )
+    lines = [draft.heading, "version: 1"]
+    if draft.is_untrusted:
+        lines.append(
+            "untrusted: true  # a stranger's code: it needs a container, or --backend local"
+        )
+    lines += ["", "stacks:  # the software to try: every combination of the listed values is run"]
+    for stack in draft.stacks:
+        lines += [*_entry_lines(stack), ""]
+    if draft.targets:
+        lines.append("targets:")
+        for target in draft.targets:
+            lines += _entry_lines(target)
+        lines.append("")
+    else:
+        lines.append(_TARGETS_HINT)
+    lines += ["cases:", *_entry_lines(draft.case), ""]
+    for path, text in (*draft.files.items(), (matrix, "\n".join(lines))):
+        write_durably(path, text.encode())
 
 
-def yaml_line(depth: int, key: str, text: str = "", note: str = "") -> str:
-    return f"{'  ' * depth}{key}: {text}".rstrip() + (f"  # {note}" if note else "")
+def _entry_lines(entry: DraftEntry) -> list[str]:
+    lines = list(_value_lines(entry.settings, "    "))
+    for key, packages in (("conda", entry.conda), ("packages", entry.packages)):
+        if packages:
+            lines += [f"    {key}:", *_value_lines(packages, "      ")]
+    first = f"  {yaml_text(entry.name)}:" + ("" if lines else " {}")
+    for comment in entry.comments:
+        lines += [f"    # {line}" for line in textwrap.wrap(_safe(comment), 94)]
+    return [_with_note(first, entry.note), *lines]
 
 
-def comment_lines(depth: int, *texts: str) -> list[str]:
-    margin = f"{'  ' * depth}# "
-    lines = []
-    for text in texts:
-        # A report may hold characters that YAML refuses, even in a comment.
-        safe = "".join(letter if letter.isprintable() else " " for letter in text)
-        lines += textwrap.wrap(safe, 100, initial_indent=margin, subsequent_indent=margin)
-    return lines
+def _value_lines(values: dict[str, DraftValue], indent: str) -> Iterator[str]:
+    for key, (value, note) in values.items():
+        if value:
+            yield _with_note(f"{indent}{yaml_text(key)}: {yaml_text(value)}", note)
 
 
-def package_lines(packages: dict[str, DraftValue], note: str = "") -> list[str]:
-    entries = [yaml_line(3, name, *value) for name, value in packages.items()]
-    return [yaml_line(2, "packages", note=note), *entries] if entries else []
+def _with_note(line: str, note: str) -> str:
+    return f"{line}  # {_safe(note)}" if note else line
 
 
-# Choosing the Pythons that a project or a script supports.
-
-
-# Later ones are listed only if a project names them.
-_NEWEST = 14
-_OLDEST, _USUAL_OLDEST = 6, 10
-
-
-def supported_pythons(
-    requires: SpecifierSet, classifiers: Iterable[str], day: str | None, where: str
-) -> list[str]:
-    """List them, oldest first: from the lower bound to the newest that a classifier names."""
-    pattern = re.compile(r"Programming Language :: Python :: 3\.(\d+)")
-    named = [int(found[1]) for found in map(pattern.fullmatch, classifiers) if found]
-    # A `!=` or an upper bound alone says nothing of how far back the project goes.
-    has_floor = not requires.contains("2.0")
-    allowed = {minor: text for minor in range(_OLDEST, 40) if (text := _spell(minor, requires))}
-    if not allowed:
-        raise UsageError(f"{where} requires Python {requires}, and cells need 3.6 or newer.")
-    newest = min(max(named, default=0), max(allowed))
-    # Classifiers that stop at the lower bound were most likely not kept up.
-    if newest < min(allowed) or (has_floor and newest == min(allowed)):
-        newest = min(_NEWEST, max(allowed))
-    if day:  # since 3.9, each Python has come out in October
-        newest = min(newest, int(day[:4]) - 2011 - (day[5:] < "11"))
-    oldest = min(allowed) if has_floor else min([*named] or [_USUAL_OLDEST, newest])
-    chosen = [text for minor, text in allowed.items() if oldest <= minor <= newest]
-    return chosen or [allowed[min(allowed)]]
-
-
-def _spell(minor: int, requires: SpecifierSet) -> str | None:
-    """`3.10` means its newest release, so a bound such as `==3.10.4` needs the whole version."""
-    if requires.contains(f"3.{minor}.99"):
-        return f"3.{minor}"
-    return next(iter(requires.filter(f"3.{minor}.{patch}" for patch in range(30, -1, -1))), None)
+def _safe(comment: str) -> str:
+    """A report may hold characters that end a comment, or that YAML refuses even there."""
+    return "".join(letter if letter.isprintable() else " " for letter in comment)

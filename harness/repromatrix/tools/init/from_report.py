@@ -1,148 +1,57 @@
-"""`init --from REPORT`: writing the reporter's matrix, and their script if the user has none."""
+"""Drafting a matrix from a bug report: the reporter's stack and GPU, and the newest releases."""
 
 import ast
-import itertools
+import datetime
 import os
 import re
-import sys
 import textwrap
-from collections.abc import Iterator
 from pathlib import Path
 
 from repromatrix.causes.lines import clean_lines
-from repromatrix.disk.files import write_durably
-from repromatrix.errors import UsageError
+from repromatrix.environments import conda
+from repromatrix.errors import HarnessError, UnavailableError, UsageError
 from repromatrix.hardware import drivers, gpus
-from repromatrix.tools.explain.environment import ReportedEnvironment
+from repromatrix.packages.frameworks import Framework, cuda_runtimes, framework_of, plain_name
+from repromatrix.packages.pythons import PYTHONS, wheels_day
+from repromatrix.packages.releases import Release
+from repromatrix.tools.explain.environment import ReportedBuild, ReportedEnvironment
 from repromatrix.tools.explain.explanation import Explanation, explain, read_pasted_text
 from repromatrix.tools.init.drafts import (
-    NO_OUTPUTS,
-    DraftStack,
+    OUTPUTS_HINT,
+    Draft,
+    DraftEntry,
     DraftValue,
-    comment_lines,
     guess,
-    package_lines,
-    yaml_line,
-    yaml_text,
+    script_case,
 )
-from repromatrix.tools.init.reported_pins import is_vouched_for, needs_of
+from repromatrix.tools.init.reported_pins import Needs, Pins, is_vouched_for
 from repromatrix.tools.init.reported_script import ReportedScript, find_script
-from repromatrix.tools.init.reported_stacks import draft_stacks
-from repromatrix.tools.init.script import declared_by, imported_modules, modules_in, parse_script
-from repromatrix.tools.init.write import Written, case_of, check_request
-
-# Writing the text of a matrix file for `init --from REPORT`.
-
+from repromatrix.tools.init.requirements import nearest_python
+from repromatrix.tools.init.script import (
+    declared_by,
+    imported_modules,
+    modules_in,
+    parse_script,
+    third_party,
+)
+from repromatrix.util.versions import major_minor, parse_version, satisfies
 
 _HEADING = """\
 # Drawn from a bug report. What the report does not say is marked "guess": check those lines.
-# `repromatrix run` runs the CPU cells anywhere, and a GPU cell on a host that has its GPU.
-version: 1
-"""
-_UNTRUSTED = "untrusted: true  # a stranger's code: it needs a container, or --backend local\n"
+# `repromatrix run` runs the CPU cells anywhere, and a GPU cell on a host that has its GPU."""
 _GPU_TARGET = "reported-gpu"
+_PYTHON_IN_A_PATH = re.compile(r"[/\\][Pp]ython3\.?(\d{1,2})[/\\]")
+_PIP_CONFLICT = re.compile(r", but you have ([\w-]+) \S+ which is incompatible")
 
 
-def render_matrix(
-    explanation: Explanation, stacks: list[DraftStack], case: str, run: str, is_untrusted: bool
-) -> str:
-    environment = explanation.environment
-    on_gpu = any(value.text != "none" for stack in stacks for value in stack.cuda)
-    any_device = any(not stack.cuda and not stack.cpu_only for stack in stacks)
-    has_gpu = on_gpu or bool(environment.gpu or environment.driver)
-    lines = [
-        _HEADING + _UNTRUSTED if is_untrusted else _HEADING,
-        "stacks:",
-        *comment_lines(1, *explanation.notes),
-    ]
-    for stack in stacks:
-        lines += [*_stack(stack), ""]
-    lines += ["targets:", "  cpu: {}"]
-    if has_gpu:
-        lines += _gpu_target(environment)
-    if has_gpu and not (on_gpu or any_device):
-        why = "The report shows no CUDA build, so no cell runs here. Add a version to `cuda`."
-        lines += comment_lines(2, why)
-    lines += ["", "cases:", f"  {case}:", f"    {run}"]
-    lines.append(f"    {NO_OUTPUTS}")
-    baseline = next(s for s in stacks if not s.cuda or any(v.text == "none" for v in s.cuda))
-    if len(stacks) > 1:
-        about = "whose numbers the others are compared with"
-        lines.append(f"    reference: {{stack: {baseline.name}, target: cpu}}  # {about}")
-    if has_gpu and (cpu_only := [stack.name for stack in stacks if stack.cpu_only]):
-        lines.append(f"    exclude: [{{stack: [{', '.join(cpu_only)}], target: {_GPU_TARGET}}}]")
-    return "\n".join([*lines, *_expectation(explanation), ""])
-
-
-def _stack(stack: DraftStack) -> Iterator[str]:
-    yield yaml_line(1, stack.name, note=stack.about)
-    yield from comment_lines(2, *stack.remarks)
-    yield yaml_line(2, "python", *stack.python)
-    if stack.cuda:
-        texts = ", ".join(value.text for value in stack.cuda)
-        yield yaml_line(2, "cuda", f"[{texts}]" if "," in texts else texts, stack.cuda[-1].note)
-    if stack.as_of:
-        yield yaml_line(2, "as_of", *stack.as_of)
-    if stack.conda:
-        yield yaml_line(2, "conda", note="conda-forge's CPU build, a fraction of the usual size")
-        yield from (yaml_line(3, name, *value) for name, value in stack.conda.items())
-    yield from package_lines(stack.packages)
-    if stack.override:
-        why = "as the reporter had them, whatever other packages ask for"
-        yield yaml_line(2, "override", f"[{', '.join(stack.override)}]", why)
-
-
-def _gpu_target(environment: ReportedEnvironment) -> Iterator[str]:
-    yield f"  {_GPU_TARGET}:"
-    gpu = _gpu(environment.gpu)
-    yield yaml_line(2, "gpu", *gpu)
-    if not environment.driver:
-        return
-    driver = _driver(environment.driver)
-    capability = gpus.capability_of(environment.gpu or "any")
-    if impossible := drivers.conflict(gpu.text, capability, driver.text.strip('"')):
-        yield from comment_lines(2, f"The report's driver is left out, since {impossible}.")
-    else:
-        yield yaml_line(2, "driver", *driver)
-
-
-def _driver(version: str) -> DraftValue:
-    number = int(version.partition(".")[0])
-    # Since 430, branches count in fives, and only Windows numbers its drivers in between.
-    branch = number - number % 5 if number > 430 else number
-    text = str(branch) if branch == number else f'">={branch},<{branch + 5}"'
-    return DraftValue(text, f"the branch of the reporter's {version}")
-
-
-def _gpu(name: str | None) -> DraftValue:
-    if name is None:
-        return guess("any", "the report names no GPU")
-    if not name.endswith("..."):
-        return DraftValue(yaml_text(name))
-    whole_words = re.sub(r"[ -]?\w*\.\.\.$", "", name)
-    known = gpus.capability_of(whole_words) is not None
-    return guess(yaml_text(whole_words) if known else "any", f"the report has only '{name}'")
-
-
-def _expectation(explanation: Explanation) -> Iterator[str]:
-    if explanation.evidence:
-        seen = textwrap.shorten(explanation.evidence, 240, placeholder=" ...")
-        yield from comment_lines(2, f"The report shows {explanation.cause}: {seen}")
-    if explanation.cause != "unknown":
-        yield from comment_lines(2, "Once a cell fails that way, this makes it a known failure:")
-        yield f"    # expect: [{{when: {{stack: reported}}, cause: {explanation.cause}}}]"
-
-
-def write_from_report(
-    path: Path, given: Path | None, as_of: str | None, report: Path
-) -> tuple[Written, ReportedScript | None]:
-    """Return the files written, and the script if it is the report's. Nothing is overwritten."""
-    day = check_request(path, as_of)
-    text = read_pasted_text(report)
-    script = None if given else find_script(text)
+def draft_from_report(
+    report: Path, given: Path | None, matrix: Path, day: str | None
+) -> tuple[Draft, ReportedScript | None]:
+    """Also return the report's own script, which is used if none is `given`."""
+    pasted = read_pasted_text(report)
+    script = None if given else find_script(pasted)
     if script:
-        tree = script.tree
-        modules = modules_in(ast.walk(tree)) - sys.stdlib_module_names - {"repromatrix"}
+        tree, modules = script.tree, third_party(modules_in(ast.walk(script.tree)))
     elif given and not given.is_dir():
         tree, modules = parse_script(given), imported_modules(given)
         _require_usual_index(given)
@@ -151,27 +60,29 @@ def write_from_report(
         raise UsageError(
             f"{problem}. Name the reproducer too: repromatrix init SCRIPT --from {report}"
         )
-    lines = clean_lines(text)
-    explanation = explain(lines)
-    found = explanation.environment
-    if not (found.python or found.packages or found.gpu or found.driver):
+    lines = clean_lines(pasted)
+    text, explanation = "\n".join(lines), explain(lines)
+    environment = explanation.environment
+    if not (environment.python or environment.packages or environment.gpu or environment.driver):
         raise UsageError(
             f"{report}: names no Python, package or GPU. Add the output of `pip freeze` or "
             "`python -m torch.utils.collect_env` to it, or leave out --from."
         )
-    needs = needs_of(modules, ast.unparse(tree), found, lines)
-    stacks = draft_stacks(found, lines, needs, day)
+    needs = Needs(modules, ast.unparse(tree), environment, text)
+    pins = Pins(environment, text, needs)
+    reproducer = given or _unused_name(matrix.parent)
+    case = script_case(reproducer, matrix, tree.body)
+    draft = Draft([], [DraftEntry("cpu")], case, {}, pins.left_out, _HEADING)
+    _add_stacks_and_gpu(draft, environment, text, pins, needs.imported, day)
+    draft.stacks[0].comments += explanation.notes
+    case.comments += _case_comments(explanation)
+
     # A traceback or a list can name any package, and installing one may run its code.
-    asked_for = {*needs.required, *needs.optional}
-    is_strangers = not all(name in asked_for or is_vouched_for(name) for name in stacks[0].packages)
-    reproducer = given or _unused_name(path.parent)
+    not_asked_for = pins.packages.keys() - {*needs.required, *needs.optional}
+    draft.is_untrusted = bool(script) or not all(map(is_vouched_for, not_asked_for))
     if script:
-        write_durably(reproducer, script.file_text.encode())
-    matrix = render_matrix(
-        explanation, stacks, *case_of(reproducer, path.parent), bool(script) or is_strangers
-    )
-    write_durably(path, matrix.encode())
-    return Written([path, reproducer] if script else [path], stacks[0].left_out), script
+        draft.files[reproducer] = script.file_text
+    return draft, script
 
 
 def _require_usual_index(script: Path) -> None:
@@ -185,6 +96,292 @@ def _require_usual_index(script: Path) -> None:
 
 
 def _unused_name(folder: Path) -> Path:
-    numbered = (f"reproducer_{number}.py" for number in itertools.count(2))
-    paths = (folder / name for name in itertools.chain(["reproducer.py"], numbered))
-    return next(path for path in paths if not os.path.lexists(path))
+    path, number = folder / "reproducer.py", 1
+    while os.path.lexists(path):
+        number += 1
+        path = folder / f"reproducer_{number}.py"
+    return path
+
+
+def _case_comments(explanation: Explanation) -> list[str]:
+    comments = [OUTPUTS_HINT]
+    if explanation.evidence:
+        seen = textwrap.shorten(explanation.evidence, 240, placeholder=" ...")
+        comments.append(f"The report shows {explanation.cause}: {seen}")
+    if explanation.cause != "unknown":
+        comments.append("Once a cell fails that way, this makes it a known failure:")
+        comments.append(f"expect: [{{when: {{stack: reported}}, cause: {explanation.cause}}}]")
+    return comments
+
+
+def _add_stacks_and_gpu(
+    draft: Draft,
+    environment: ReportedEnvironment,
+    text: str,
+    pins: Pins,
+    imported: list[str],
+    day: str | None,
+) -> None:
+    reported = _reported_stack(environment, text, pins, day)
+    newest = _newest_stack(pins, imported, reported.settings["as_of"])
+    reported.comments += pins.remarks()
+    if newest is None:
+        reported.comments.append("There is no newer release to compare these with.")
+
+    build, framework = pins.build, None
+    if build and plain_name(build.distribution) in pins.packages:
+        framework = framework_of(build.distribution)
+    cuda, stacks = None, [reported]
+    if build and framework:
+        cuda = _reported_cuda(environment, build, framework)
+        stacks = _on_each_device(reported, "cpu-twin", framework, cuda)
+        for stack in stacks:
+            _keep_mkl(stack, build, framework)
+    clashing = _PIP_CONFLICT.findall(text)
+    forced = [name for name in pins.packages if name not in pins.required or name in clashing]
+    for stack in stacks:
+        why = "as the reporter had them, whatever other packages ask for"
+        stack.put("override", [name for name in forced if name in stack.packages], why)
+    reference = {"stack": stacks[-1].name, "target": "cpu"}
+
+    if newest and framework:
+        newest_cuda = _newest_cuda(newest, framework, cuda) if cuda else None
+        older = pins.packages[framework.name].value
+        stacks += _on_each_device(newest, "newest-cpu", framework, newest_cuda, older)
+    elif newest:
+        stacks.append(newest)
+    draft.stacks = stacks
+    if len(stacks) > 1:
+        draft.case.put("reference", reference, "whose numbers the others are compared with")
+
+    if cuda or environment.gpu or environment.driver:
+        target = _gpu_target(environment)
+        draft.targets.append(target)
+        if framework and not cuda:
+            why = "The report shows no CUDA build, so no cell runs here. Add a version to `cuda`."
+            target.comments.append(why)
+        # Without `cuda`, a stack that stands in for the CPU build would run on every target.
+        stand_ins = [stack.name for stack in stacks if "cuda" not in stack.settings]
+        if framework and stand_ins:
+            draft.case.put("exclude", [{"stack": stand_ins, "target": _GPU_TARGET}])
+
+
+def _reported_stack(
+    environment: ReportedEnvironment, text: str, pins: Pins, day: str | None
+) -> DraftEntry:
+    # The day must not be before the first release of a package that has no pin.
+    releases = list(pins.releases)
+    for name, pin in pins.packages.items():
+        if pins.releases and pin.value == "any":
+            releases += pins.listed(name)[:1]
+    released = _last_day(releases)
+
+    if environment.python and parse_version(environment.python):
+        python = DraftValue(major_minor(environment.python))
+    elif found := _PYTHON_IN_A_PATH.search(text):
+        python = guess(f"3.{found[1]}", "from a path in the report")
+    else:
+        python = guess(_python_with_wheels(pins.releases, day or released), "the report names none")
+    if not satisfies(python.value, ">=3.6"):
+        python = guess("3.6", f"the oldest that can be built; the report has {python.value}")
+    as_of = DraftValue(day) if day else _as_of(released, python.value, "the newest of these pins")
+    settings = {"python": python, "as_of": as_of}
+    return DraftEntry("reported", "what the reporter had", settings, packages=dict(pins.packages))
+
+
+def _newest_stack(pins: Pins, imported: list[str], reported_day: DraftValue) -> DraftEntry | None:
+    """Take the newest release of the imported framework, or else of all that the script needs."""
+    frameworks = [name for name in pins.required if framework_of(name) and name in imported]
+    subjects = frameworks[:1] or pins.required or list(pins.packages)
+    versions, releases = {}, []
+    for name in subjects:
+        if listed := pins.listed(name):
+            versions[name] = listed[-1].version.base_version
+            releases.append(listed[-1])
+    if all(pins.packages[name].value in ("any", versions.get(name)) for name in subjects):
+        return None
+
+    released = _last_day(releases)
+    python = _python_with_wheels(releases, released)
+    as_of = _as_of(released, python, "that release")
+    if as_of.value and reported_day.value and as_of.value < reported_day.value:
+        as_of = reported_day
+    settings = {"python": guess(python, "one that these releases support"), "as_of": as_of}
+    stack = DraftEntry("newest", f"the newest {', '.join(subjects)}", settings)
+    for name in pins.packages:
+        if name in (*subjects, *pins.required, *pins.optional, "numpy"):
+            stack.packages[name] = DraftValue(versions.get(name, "any"))
+    return stack
+
+
+def _python_with_wheels(releases: list[Release], day: str | None) -> str:
+    """Pick the usual Python of that day, or the nearest for which all releases have wheels."""
+    pythons = list(PYTHONS)
+    for release in releases:
+        if release.wheels:
+            pythons = [python for python in pythons if release.has_wheel_for(python)]
+    return nearest_python(pythons, day)
+
+
+def _last_day(releases: list[Release]) -> str | None:
+    return max((release.day for release in releases if release.day), default=None)
+
+
+def _as_of(released: str | None, python: str, what: str) -> DraftValue:
+    """Pick a day soon after `released`, but not before most projects had wheels for this Python."""
+    if released is None:
+        return DraftValue(None)
+    day = str(datetime.date.fromisoformat(released) + datetime.timedelta(days=30))
+    why = f"a month after {what} came out"
+    if wheels_day(python) > day:
+        day, why = wheels_day(python), f"when wheels for Python {python} had become common"
+    return guess(day, why) if day < str(datetime.date.today()) else DraftValue(None)
+
+
+def _reported_cuda(
+    environment: ReportedEnvironment, build: ReportedBuild, framework: Framework
+) -> DraftValue | None:
+    """Return the CUDA version of the reporter's build; None for a CPU build or if unknown."""
+    if build.cuda == "none":
+        return None
+    default = framework.default_cuda_of(build.version)
+    if build.cuda:
+        is_own_build = build.local and not build.local.startswith("cu")  # such as NGC's
+        if default and is_own_build and build.cuda not in framework.default_cuda.values():
+            why = f"the default build's; the reporter's own was for CUDA {build.cuda}"
+            return guess(default, why)
+        if ".dev" in build.version and build.cuda != default:
+            return guess(build.cuda, "the nightly's, which the release may have no build for")
+        return DraftValue(build.cuda)
+
+    major = _cuda_major(environment, framework)
+    if not (environment.gpu or environment.driver or environment.mentioned_cuda or major):
+        return None
+    if default:
+        doubt = "the report does not say"
+        if environment.mentioned_cuda not in (None, default):
+            doubt = f"the report's CUDA {environment.mentioned_cuda} may be only the toolkit's"
+        return guess(default, f"the default build's; {doubt}")
+    if framework.gpu_plugin:
+        major = major or "12"
+    on_the_host = {
+        **cuda_runtimes(environment.packages),
+        "nvcc": environment.nvcc_cuda,
+        "the text": environment.mentioned_cuda,
+    }
+    for source, version in on_the_host.items():
+        if version and satisfies(version, major or "any"):
+            return guess(version, f"from {source}; the report does not give the build's")
+    return guess(f"{major}.2", f"some CUDA {major}") if major else None
+
+
+def _cuda_major(environment: ReportedEnvironment, framework: Framework) -> str | None:
+    """Read it from `cupy-cuda12x`, `jax-cuda12-plugin` or jaxlib's `0.4.13+cuda12.cudnn89`."""
+    for name, version in environment.packages.items():
+        found = re.search(r"[-+]cuda(1\d)(?!\d)", f"{name} {version}")
+        if found and name.startswith(framework.name):
+            return found[1]
+    return None
+
+
+def _newest_cuda(newest: DraftEntry, framework: Framework, reported: DraftValue) -> DraftValue:
+    if default := framework.default_cuda_of(newest.packages[framework.name].value):
+        return DraftValue(default, "the CUDA of the default build")
+    return guess(reported.value, "the reporter's, which this release may have no build for")
+
+
+def _keep_mkl(stack: DraftEntry, build: ReportedBuild, framework: Framework) -> None:
+    """Keep the reporter's MKL build: `mxnet-cu101mkl` belongs to `mxnet-mkl`, not `mxnet`."""
+    cpu_builds = framework.builds(build.distribution, "none")
+    if cpu_builds and framework.name in stack.packages:
+        pin = stack.packages.pop(framework.name)
+        stack.packages = {cpu_builds[0].name: pin} | stack.packages
+
+
+def _on_each_device(
+    stack: DraftEntry,
+    twin_name: str,
+    framework: Framework,
+    cuda: DraftValue | None,
+    newer_than: str | None = None,
+) -> list[DraftEntry]:
+    """Return one stack for CPU and GPU, or two if the CPU build has another source."""
+    if cuda is None:
+        _use_cpu_build(stack, framework, newer_than)
+        return [stack]
+    if framework.cpu and not framework.conda:
+        stack.note += "; `cuda: none` is its CPU twin"
+        stack.put("cuda", ["none", cuda.value], cuda.note)
+        return [stack]
+    twin = DraftEntry(twin_name, f"{stack.name}, with no GPU")
+    twin.settings, twin.packages = dict(stack.settings), dict(stack.packages)
+    _use_cpu_build(twin, framework, newer_than)
+    stack.put("cuda", *cuda)
+    return [stack, twin]
+
+
+def _use_cpu_build(stack: DraftEntry, framework: Framework, newer_than: str | None) -> None:
+    if framework.cpu is None:
+        del stack.packages[framework.name]
+        stack.comments.append(f"{framework.name} has no CPU build, so it is left out.")
+    elif framework.conda:
+        try:
+            _move_to_conda_forge(stack, framework, newer_than)
+        except (UnavailableError, HarnessError):
+            # `cuda: none` needs the framework's own index, which a mirror of the usual one lacks.
+            stack.comments.append(
+                f"conda-forge offered no CPU build of this {framework.name}, so this is the "
+                "index's own, of several GB. Add `cuda: none` to take the small one from the "
+                "project's index."
+            )
+            return
+    stack.put("cuda", "none")
+
+
+def _move_to_conda_forge(stack: DraftEntry, framework: Framework, newer_than: str | None) -> None:
+    """Switch the stack to conda-forge's CPU build of the same release, or raise if there is none.
+
+    conda-forge lags behind the index, so with `newer_than` any later release will do.
+    """
+    assert framework.conda
+    wanted = stack.packages[framework.name].value
+    if newer_than:
+        wanted = "any" if newer_than == "any" else f">{newer_than}"
+    companions = [name for name in framework.companions if name in stack.packages]
+    specs = [
+        conda.spec("python", stack.settings["python"].value),
+        conda.spec(framework.conda, wanted, "cpu*"),
+    ]
+    specs += [conda.spec(name, stack.packages[name].value) for name in companions]
+    solved = {package.name: package.version for package in conda.solve(specs, None)}
+
+    stack.conda[framework.conda] = stack.packages.pop(framework.name)
+    if newer_than:
+        stack.conda[framework.conda] = DraftValue(solved[framework.conda], "the newest on conda-forge")
+    for name in companions:
+        stack.conda[name] = stack.packages.pop(name)
+    stack.comments.append("`conda` takes conda-forge's CPU build, a fraction of the usual size.")
+
+
+def _gpu_target(environment: ReportedEnvironment) -> DraftEntry:
+    name = environment.gpu
+    gpu = DraftValue(name) if name else guess("any", "the report names no GPU")
+    if name and name.endswith("..."):  # nvidia-smi cuts long names short
+        whole_words = re.sub(r"[ -]?\w*\.\.\.$", "", name)
+        model = whole_words if gpus.capability_of(whole_words) else "any"
+        gpu = guess(model, f"the report has only '{name}'")
+    target = DraftEntry(_GPU_TARGET, settings={"gpu": gpu})
+    if environment.driver:
+        branch = _driver_branch(environment.driver)
+        if impossible := drivers.conflict(gpu.value, gpus.capability_of(name or "any"), branch):
+            target.comments.append(f"The report's driver is left out, since {impossible}.")
+        else:
+            target.put("driver", branch, f"the branch of the reporter's {environment.driver}")
+    return target
+
+
+def _driver_branch(version: str) -> str:
+    number = int(version.partition(".")[0])
+    # Since 430, branches count in fives, and only Windows numbers its drivers in between.
+    branch = number - number % 5 if number > 430 else number
+    return str(branch) if branch == number else f">={branch},<{branch + 5}"

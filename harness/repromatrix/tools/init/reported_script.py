@@ -19,19 +19,22 @@ _HEADER = f"""\
 """
 _FENCE = re.compile(r"(?:`{3,}|~{3,}(?=\w*\s*$))(?:[ \t]*[\w+-]+[ \t]*$)?", re.MULTILINE)
 _IMPORT = re.compile(r"[ \t]*(?:>>> |In \[\d+\]: )?(?:import \w|from \w[\w.]* import )")
-_PROMPT = re.compile(r"\s*(?:>>>|In \[\d+\]:|\.\.\.:?)(?: |$)")
+_PROMPT = re.compile(r"^\s*(?:>>>|In \[\d+\]:|\.\.\.:?)(?: |$)")
 _SHELL_LINE = re.compile(r"(?m)^(?=[!%]\s?\w|%%\w|pip3? install )")
 _HERE_DOCUMENT = re.compile(r"(?ms)^.{0,80}?<<-? ?['\"]?(\w+)['\"]?[^\n]*\n(.*?)^\1$")
 _COMMAND = re.compile(r"\bpython[\d.]* -c (['\"])((?:import|from) .*?)\1")
 _ASKS_FOR_IT = re.compile(r"(?i)repro|minimal|\bM(?:R|W|CV)E\b")
 _ANOTHER_PURPOSE = re.compile(r"(?i)work-?around|\bfix|solution|\bworks\b|\bpatch")
+# A line of output or of prose, and not of Python.
+_TEXT = re.compile(
+    r"Traceback \(|-{10,}|#{2,} [A-Z]|\*\*[A-Z]|</\w+>|[\w.]*(?:Error|Exception): |\$ |>>> "
+    r"|(?!class |else|try|finally|except)[A-Za-z][\w ]*:$|[A-Z][\w']*,? [A-Za-z]\w*\b"
+)
 _LONGEST = 2000  # lines
 
 
 @dataclass(frozen=True)
 class ReportedScript:
-    """Holds the Python that a report gives as its reproducer."""
-
     code: str
     tree: ast.Module
 
@@ -44,25 +47,23 @@ class ReportedScript:
         used: set[str] = set()
         defined = {*dir(builtins), "__file__"}
         for node in ast.walk(self.tree):
-            if isinstance(node, ast.Name):
-                (used if isinstance(node.ctx, ast.Load) else defined).add(node.id)
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+                used.add(node.id)
             elif isinstance(node, ast.alias):
                 defined.add(node.asname or node.name.partition(".")[0])
-            else:  # a function, a class, a parameter or an exception's name
-                defined.add(getattr(node, "name", None) or getattr(node, "arg", None) or "")
+            else:  # a variable, a function, a class, an exception's name or a parameter
+                defined.update(getattr(node, key, "") for key in ("id", "name", "arg"))
         return [] if "*" in defined else sorted(used - defined)
 
 
 def find_script(report: str) -> ReportedScript | None:
     """Return the block that is most likely the reproducer, or None if no block imports anything."""
     text = "\n".join(map(_visible, report.splitlines()))
-    found = [
-        (script, introduction)
-        for introduction, block in _blocks(text)
-        if (script := _script_in(block))
-    ]
-    best = max(found, key=lambda pair: _likelihood(*pair), default=None)
-    return best[0] if best else None
+    scores = {}
+    for introduction, block in _blocks(text):
+        if script := _script_in(block):
+            scores[script] = _likelihood(script, introduction)
+    return max(scores, key=scores.__getitem__, default=None)
 
 
 def _visible(line: str) -> str:
@@ -74,61 +75,52 @@ def _visible(line: str) -> str:
 def _blocks(text: str) -> Iterator[tuple[str, str]]:
     """Yield each stretch that may be code, after the words that introduce it."""
     parts = _FENCE.split(text)
-    for at, part in enumerate(parts):
-        if at % 2:
+    for index, part in enumerate(parts):
+        if index % 2:  # between two fences
             document = _HERE_DOCUMENT.search(part)
-            yield parts[at - 1][-200:], document[2] if document else part
+            yield parts[index - 1], document[2] if document else part
             continue
         # People also paste code with no fence, or between single backticks.
         lines = [line.strip("`") for line in part.split("\n")]
         first = next((n for n, line in enumerate(lines) if _IMPORT.match(line)), None)
-        if first is not None and not (first and lines[first - 1].lstrip().startswith("File ")):
-            yield "\n".join(lines[:first])[-200:], "\n".join(lines[first:])
-    # Forms show such commands for printing a version.
-    yield from (("", code) for _, code in _COMMAND.findall(text) if "version" not in code.lower())
+        is_in_traceback = first and lines[first - 1].lstrip().startswith("File ")
+        if first is not None and not is_in_traceback:
+            yield "\n".join(lines[:first]), "\n".join(lines[first:])
+    for _, code in _COMMAND.findall(text):
+        if "version" not in code.lower():  # forms show such commands for printing a version
+            yield "", code
 
 
 def _script_in(block: str) -> ReportedScript | None:
     lines = block.strip("\n").split("\n")[:_LONGEST]
     if any(re.match(r"\s*(?:>>> |In \[\d+\]: )", line) for line in lines):
-        lines = [line[found.end() :] for line in lines if (found := _PROMPT.match(line))]
+        lines = [_PROMPT.sub("", line) for line in lines if _PROMPT.match(line)]
     lines = _SHELL_LINE.sub("# ", textwrap.dedent("\n".join(lines))).split("\n")
-    script = _parsed_start(lines)
-    nodes = list(ast.walk(script.tree)) if script else []
-    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    script = _parse_up_to_text(lines)
+    if script is None:
+        return None
+    imports = [n for n in ast.walk(script.tree) if isinstance(n, ast.Import | ast.ImportFrom)]
     # A relative import shows an excerpt of a library's own source.
     is_excerpt = any(getattr(node, "level", 0) for node in imports)
     return script if imports and not is_excerpt else None
 
 
-def _parsed_start(lines: list[str]) -> ReportedScript | None:
-    """Parse the lines up to any output or prose after them. Broken code is not cut short."""
-    for end in (len(lines), _end_of_code(lines)):
+def _parse_up_to_text(lines: list[str]) -> ReportedScript | None:
+    """Parse all the lines, or those before any output or prose. Broken code is not cut short."""
+    text_starts = [index for index, line in enumerate(lines) if _TEXT.match(line)]
+    for end in (len(lines), *text_starts):
         code = "\n".join(lines[:end]).strip("\n")
-        if tree := _parse(code):
-            return ReportedScript(code, tree)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # such as for "\d", which is the author's business
+                return ReportedScript(code, ast.parse(code))
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            continue
     return None
 
 
-def _end_of_code(lines: list[str]) -> int:
-    starts_text = re.compile(
-        r"Traceback \(|-{10,}|#{2,} [A-Z]|\*\*[A-Z]|</\w+>|[\w.]*(?:Error|Exception): |\$ |>>> "
-        r"|(?!class |else|try|finally|except)[A-Za-z][\w ]*:$|[A-Z][\w']*,? [A-Za-z]\w*\b"
-    )
-    texts = (at for at, line in enumerate(lines) if starts_text.match(line))
-    return next((at for at in texts if _parse("\n".join(lines[:at]))), 0)
-
-
-def _parse(code: str) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # such as for "\d", which is the author's business
-            return ast.parse(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-
-
 def _likelihood(script: ReportedScript, introduction: str) -> tuple[bool, ...]:
+    introduction = introduction[-200:]
     last_words = introduction.strip().rpartition("\n")[2]
     only_prints_versions = "__version__" in script.code and len(script.tree.body) < 6
     return (

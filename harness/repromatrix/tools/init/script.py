@@ -1,4 +1,4 @@
-"""Finding the packages that a script or a notebook needs, without running it."""
+"""Reading what a script or a notebook needs, without running it, and drafting its matrix."""
 
 import ast
 import json
@@ -7,79 +7,207 @@ import shlex
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from repromatrix.disk.files import read_text, table
-from repromatrix.environments.project_sources import with_url
+from repromatrix.disk.files import parse_toml, read_text, table
 from repromatrix.errors import UsageError
 from repromatrix.incell.repromatrix_notebook import pip_arguments, without_setup
-from repromatrix.matrix.scripts import is_notebook
-from repromatrix.matrix.values import is_git, is_path
+from repromatrix.matrix.scripts import is_notebook, top_statements
 from repromatrix.packages.modules import providers_of
-from repromatrix.tools.init.declarations import (
-    lines_of,
-    parse_requirement,
-    read_script_header,
+from repromatrix.tools.init.drafts import OUTPUTS_HINT, Draft, DraftEntry, DraftValue, script_case
+from repromatrix.tools.init.requirements import (
+    Origins,
+    allowed_pythons,
+    named_requirement,
+    nearest_python,
+    package_entries,
+    python_range,
     requirements_in,
+    two_indexes,
+    with_source,
 )
-from repromatrix.tools.init.origins import Origins, egg_name, two_indexes, with_source
+from repromatrix.util.versions import name_of
 
+_EXAMPLE = '''\
+"""Any script is a case: exit 0 passes. What it records is compared across the matrix."""
+
+import numpy as np
+
+from repromatrix import probe
+
+random = np.random.RandomState(0)
+state = random.normal(size=(64, 64)).astype("float32")
+for _ in range(5):
+    state = np.tanh(state / 2) + np.exp(-state * state)
+    probe.record("state", state)
+'''
+_HEADER = re.compile(r"(?m)^# /// script[ \t]*\n((?:#(?: .*)?\n)*?)# ///[ \t]*$")
+_OUTPUT_CALL = re.compile(
+    r"print\((?!\)|.*file=)"
+    r"|[\w.]+\.(?:save|savez|savetxt|to_csv|to_json)\('(\w[\w/-]*\.(?:np[yz]|csv|txt|json))'"
+)
 _MAGIC = re.compile(r"(?m)^\s*(\w+ *= *)?(%%?[a-z]|![\w./])")
 _IMPORT = re.compile(r"(?m)^\s*(?:from (\w+)[\w.]* import |import ([\w.][\w., ]*)(?=[#;]|$))")
+# The word after one of pip's or uv's options is its value, and never a package's name.
+_TAKES_A_VALUE = re.compile(
+    r"-[rcefitpCP]|--(.*(url|links|dir|binary|host|cert|file|path|options?|settings?|strategy)"
+    r"|requirements?|constraints?|overrides?|editable|(default-)?index|target|prefix|root|src|log"
+    r"|platform|python(-version|-platform)?|implementation|abi|proxy|retries|(default-)?timeout"
+    r"|progress-bar|root-user-action|exists-action|use-(feature|deprecated)|report|group|extra"
+    r"|keyring-provider|prerelease|resolution|torch-backend|link-mode|exclude-newer|.*-package)"
+)
+_END_OF_COMMAND = re.compile(r"\d?[<>|&;].*")
+
+
+def draft_example(matrix: Path, day: str | None) -> Draft:
+    script = matrix.with_name("example.py")
+    stack = DraftEntry("main", packages={"numpy": DraftValue(["1.26.4", "2.2.6"])})
+    draft = _draft(script, matrix, stack, "3.12", day, Origins())
+    if not script.exists():
+        draft.files[script] = _EXAMPLE
+    elif read_text(script) != _EXAMPLE:
+        raise UsageError(f"{script} already exists. Use it with `repromatrix init {script}`.")
+    return draft
+
+
+def draft_script(script: Path, matrix: Path, day: str | None) -> Draft:
+    parse_script(script)  # which names a file that cannot be read
+    header = table(read_script_header(script))
+    cutoff = str(table(header, "tool", "uv").get("exclude-newer"))
+    if not day and re.match(r"\d{4}-\d\d-\d\d", cutoff):
+        day = cutoff[:10]
+    allowed = allowed_pythons(python_range(header.get("requires-python"), script), script)
+    python = nearest_python(allowed.values(), day)
+
+    requirements, origins = declared_by(script)
+    source = "from the script's header"
+    if "dependencies" not in header:
+        source = "guessed from the imports"
+        named = {*map(name_of, requirements), *origins.package_names(script)}
+        added, unknown = packages_for(imported_modules(script), named)
+        requirements += map(Requirement, sorted(added))
+        origins.remarks += unknown_remarks(unknown)
+    packages = package_entries([(requirement, "") for requirement in requirements], python, matrix)
+    hint = "packages: {numpy: [1.26, 2.2]}"
+    if packages:
+        hint = f"The packages are {source}. To compare versions, list them, as in [1.26, 2.2]."
+    stack = DraftEntry("main", packages=packages, comments=[hint])
+    return _draft(script, matrix, stack, python, day, origins)
+
+
+def _draft(
+    script: Path, matrix: Path, stack: DraftEntry, python: str, day: str | None, origins: Origins
+) -> Draft:
+    stack.put("python", python)
+    stack.put("as_of", day, "unpinned packages use only releases made by this day")
+    origins.add_to(stack, matrix)
+    if not origins.cudas:
+        stack.comments.append(
+            "cuda: [none, 12.4]  # picks the framework's build; none is its CPU build"
+        )
+    case = script_case(script, matrix)
+    outputs = _sure_outputs(script)
+    if "run" in case.settings and set(outputs) - {"stdout"}:
+        case.put("outputs", outputs, "what to compare across cells")
+    else:
+        case.comments.append(OUTPUTS_HINT)
+    case.comments.append("expect: [{when: {gpu: any}, cause: gpu-oom, note: why this is known}]")
+    return Draft([stack], [], case, origins.files(matrix), origins.remarks)
+
+
+def _sure_outputs(script: Path) -> list[str]:
+    """Name only what the script is sure to save or print: a missing output fails a cell."""
+    statements = top_statements(script)
+    outputs = []
+    for node in statements:  # which grows by the blocks that always run
+        match node:
+            case ast.For() | ast.With() | ast.FunctionDef(name="main"):
+                statements += node.body
+            case ast.If() if "__main__" in ast.unparse(node.test):
+                statements += node.body
+            case ast.Expr() if call := _OUTPUT_CALL.match(ast.unparse(node)):
+                outputs.append(call[1] or "stdout")
+    return list(dict.fromkeys(outputs))
+
+
+def package_for(module: str, named: Collection[str]) -> str | None:
+    """Return the package that provides a module: one of those `named`, or else our table's.
+
+    A module's own name counts only if it is `named`, since anybody can publish under a free name.
+    """
+    providers = providers_of(module)
+    for name in providers or [canonicalize_name(module)]:
+        if name in named:
+            return name
+    return providers[0] if providers else None
 
 
 def packages_for(modules: Iterable[str], named: Collection[str]) -> tuple[list[str], list[str]]:
-    """Return the packages to add to those `named`, and the modules whose package is not known.
-
-    A module's own name is never taken for its package's, since anybody can publish under it.
-    """
+    """Return the packages to add to those `named`, and the modules whose package is not known."""
     added, unknown = [], []
     for module in sorted(modules):
-        providers = providers_of(module)
-        if any(name in named for name in providers or [canonicalize_name(module)]):
-            continue
-        if providers:
-            added.append(providers[0])
-        else:
+        name = package_for(module, named)
+        if name is None:
             unknown.append(module)
+        elif name not in named:
+            added.append(name)
     return added, unknown
 
 
-def unknown_remark(modules: Iterable[str]) -> str:
-    return (
+def unknown_remarks(modules: list[str]) -> list[str]:
+    remark = (
         f"No package is known for these imports, and none is guessed: {', '.join(modules)}. "
         "If the stack lacks one, add it to 'packages'."
     )
-
-
-def third_party(modules: Iterable[str]) -> set[str]:
-    return {m for m in modules if m[0] != "_"} - sys.stdlib_module_names - {"repromatrix"}
+    return [remark] if modules else []
 
 
 def imported_modules(script: Path) -> set[str]:
     """List the third-party modules that the script, and the modules beside it, import."""
     modules: set[str] = set()
-    pending = [script]
-    while pending:
-        for module in modules_in(ast.walk(parse_script(pending.pop()))) - modules:
+    files = [script]
+    for file in files:  # which grows
+        for module in modules_in(ast.walk(parse_script(file))) - modules:
             modules.add(module)
-            pending += [file for file in [script.parent / f"{module}.py"] if file.is_file()]
-    own = {file.stem for file in script.parent.glob("*.py")}
-    own |= {file.parent.name for file in script.parent.glob("*/*.py")}
-    if is_notebook(script):
-        code, _ = without_setup(notebook_code(script))
-        if _MAGIC.search(code):
-            modules.add("IPython")  # which runs its % and ! commands
-    return third_party(modules - own)
+            beside = script.with_name(f"{module}.py")
+            if beside.is_file():
+                files.append(beside)
+    if is_notebook(script) and _MAGIC.search(without_setup(_notebook_code(script))[0]):
+        modules.add("IPython")  # which runs its % and ! commands
+    return third_party(modules - modules_of_folder(script.parent, "*/*.py"))
+
+
+def modules_of_folder(folder: Path, sign_of_a_package: str = "*/__init__.py") -> set[str]:
+    files = {file.stem for file in folder.glob("*.py")}
+    return files | {file.parent.name for file in folder.glob(sign_of_a_package)}
+
+
+def third_party(modules: set[str]) -> set[str]:
+    public = {module for module in modules if not module.startswith("_")}
+    return public - sys.stdlib_module_names - {"repromatrix"}
+
+
+def modules_in(nodes: Iterable[ast.AST]) -> set[str]:
+    """Return the top-level modules that the import statements among `nodes` name."""
+    names = []
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.append(node.module)
+    # `google` is shared by many packages, so its next part is kept.
+    return {re.sub(r"^((google\.)?[^.]+).*", r"\1", name) for name in names}
 
 
 def parse_script(script: Path) -> ast.Module:
     """Of a notebook, parse only the import lines, since its cells need not be valid Python."""
     if is_notebook(script):
-        lists = (one or several for one, several in _IMPORT.findall(notebook_code(script)))
-        names = (name for text in lists for name in re.findall(r"(?:^|,) *([^\W\d]\w*)", text))
+        names = []
+        for one, several in _IMPORT.findall(_notebook_code(script)):
+            names += re.findall(r"(?:^|,) *([^\W\d]\w*)", one or several)
         return ast.Module([ast.Import([ast.alias(name)]) for name in names], [])
     try:
         return ast.parse(script.read_bytes(), str(script))
@@ -91,19 +219,7 @@ def parse_script(script: Path) -> ast.Module:
         raise UsageError(f"{script}:{line}: {problem}. {rule}") from None
 
 
-def modules_in(nodes: Iterable[ast.AST]) -> set[str]:
-    """Return the top-level modules that the import statements among `nodes` name."""
-    names = set()
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            names.add(node.module)
-    # `google` is shared by many packages, so its next part is kept.
-    return {".".join(name.split(".")[: 1 + name.startswith("google.")]) for name in names}
-
-
-def notebook_code(notebook: Path) -> str:
+def _notebook_code(notebook: Path) -> str:
     try:
         cells = json.loads(read_text(notebook, 1 << 30))["cells"]
         return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
@@ -113,24 +229,22 @@ def notebook_code(notebook: Path) -> str:
         ) from None
 
 
-# The packages that a script's header or a notebook's `pip install` lines ask for.
-
-
-# The word after one of these is its value, and must never be taken for a package's name.
-_TAKES_A_VALUE = re.compile(
-    r"-[rcefitpCP]|--(.*(url|links|dir|binary|host|cert|file|path|options?|settings?|strategy)"
-    r"|requirements?|constraints?|overrides?|editable|(default-)?index|target|prefix|root|src|log"
-    r"|platform|python(-version|-platform)?|implementation|abi|proxy|retries|(default-)?timeout"
-    r"|progress-bar|root-user-action|exists-action|use-(feature|deprecated)|report|group|extra"
-    r"|keyring-provider|prerelease|resolution|torch-backend|link-mode|exclude-newer|.*-package)"
-)
-_END_OF_COMMAND = re.compile(r"\d?[<>|&;].*")
+def read_script_header(script: Path) -> dict[str, Any] | None:
+    """Return a script's inline metadata (PEP 723), if it has any."""
+    # Not `read_text`, which would refuse a script that declares another encoding, as Python allows.
+    text = script.read_text("utf-8-sig", errors="replace")
+    if found := _HEADER.search(text):
+        lines_before = "\n" * text.count("\n", 0, found.start(1))  # so that errors name the line
+        return parse_toml(lines_before + re.sub(r"(?m)^# ?", "", found[1]), script)
+    if re.search(r"(?m)^# /// script\s*$", text):
+        raise UsageError(f"{script}: its '# /// script' header never ends. End it with '# ///'.")
+    return None
 
 
 def declared_by(script: Path) -> tuple[list[Requirement], Origins]:
-    """Return the named requirements, each with its source's URL, and all else that it asks for."""
+    """Return what a script's header, or a notebook's `pip install` lines, ask for."""
     header, origins = read_script_header(script), Origins()
-    requirements = requirements_in(lines_of(table(header).get("dependencies")), script)
+    requirements = requirements_in(table(header).get("dependencies"), script)
     origins.add_settings(header, script, requirements)
     if is_notebook(script):
         requirements += _installed_by(script, origins)
@@ -138,37 +252,27 @@ def declared_by(script: Path) -> tuple[list[Requirement], Origins]:
 
 
 def _installed_by(notebook: Path, origins: Origins) -> list[Requirement]:
-    requirements: list[Requirement] = []
+    requirements = []
     indexes = set()
-    for arguments in pip_arguments(notebook_code(notebook)):
-        named, own = [], Origins()
-        for argument in _arguments(arguments, notebook):
-            if re.search(r"\{|\$(?!\{\w+\})", re.sub(r"\$\{\w+\}", "", argument)):
+    for command in pip_arguments(_notebook_code(notebook)):
+        own, needs_an_index = Origins(), False
+        for argument in _arguments(command, notebook):
+            # IPython fills in {name} and $name. pip itself fills in ${NAME}.
+            if re.search(r"[{$]", re.sub(r"\$\{\w+\}", "", argument)):
                 origins.remarks.append(
                     f"{notebook} computes an argument of `pip install`, which is left out."
                 )
             elif requirement := named_requirement(argument):
-                named.append(requirement)
+                requirements.append(requirement)
+                needs_an_index |= not requirement.url
             else:
                 own.add_line(argument, notebook)
                 origins.add_line(argument, notebook)
-        if any(not requirement.url for requirement in named) and not own.cudas:
-            indexes.add(own.default_index())
-        requirements += named
+        if needs_an_index and not own.cudas:
+            indexes.add(own.default_index)
     if len(indexes) > 1:
         raise two_indexes(notebook)
     return requirements
-
-
-def named_requirement(argument: str) -> Requirement | None:
-    """Parse one of pip's arguments, unless it is an option, or a path or a URL with no name."""
-    argument = re.sub(r"^(-e|--editable)[\s=]*", "", argument)
-    name = egg_name(argument)
-    if name and (is_git(argument) or argument.startswith("file:")):
-        url = argument if is_git(argument) else argument.partition("#")[0]
-        return with_url(Requirement(name), url)
-    requirement = parse_requirement(argument)
-    return None if requirement and not requirement.url and is_path(argument) else requirement
 
 
 def _arguments(command: str, notebook: Path) -> Iterator[str]:
@@ -181,7 +285,7 @@ def _arguments(command: str, notebook: Path) -> Iterator[str]:
         word = words.pop(0)
         if words and _TAKES_A_VALUE.fullmatch(word) and word != "--no-cache-dir":
             word += f" {words.pop(0)}"
-        elif words[:1] == ["@"] and len(words) > 1:
+        elif len(words) > 1 and words[0] == "@":
             word += f" {words.pop(0)} {words.pop(0)}"
         yield word.removesuffix(";")
         if word.endswith(";"):
