@@ -298,6 +298,42 @@ def test_a_guessed_name_is_never_written(init, given):
     assert "none is guessed: our_helper" in Path("matrix.yaml").read_text()
 
 
+def test_an_import_is_met_by_any_of_its_packages_that_is_declared(init):
+    files = {"requirements.txt": "opencv-python-headless", "tests/test_a.py": "import cv2"}
+    assert asked(init(files)) == "opencv-python-headless"
+
+
+def test_a_script_and_a_project_agree_on_the_python_of_a_day(init):
+    script = init({"a.py": ""}, "a.py", "a.yaml", "2022-12-01")
+    project = init(TEST | {"pyproject.toml": HEAD}, as_of="2022-12-01")
+    assert variants(script)[0] == variants(project)[-2] == ("3.10", None)
+
+
+def test_only_what_a_script_is_sure_to_save_is_an_output(init):
+    script = """
+        def main():
+            np.save("a.npy", x)
+            if x:
+                np.save("maybe.npy", x)
+        def unused():
+            np.save("never.npy", x)
+        if __name__ == "__main__":
+            print(main())
+    """
+    assert init({"a.py": script}, "a.py").cases["a"].outputs == ("a.npy", "stdout")
+
+
+def test_poetrys_markers_hold(init):
+    dependencies = """
+        python = ">=3.9,<3.11"
+        old = {version = "~1.2", python = "<3.10", markers = "os_name == 'posix'"}
+        other = [{version = "1", platform = "win32"}, {version = "2", platform = "linux"}]
+        unused = {version = "1", optional = true}
+    """
+    plan = init(TEST | {"pyproject.toml": POETRY + dependencies})
+    assert (asked(plan), asked(plan, "highest-3.9")) == ("other==2", "old<1.3,>=1.2 other==2")
+
+
 GIT = "git+https://example.org/six.git"
 APP = '[project]\nname = "app"\ndependencies = ["six"]\n'
 POETRY = "[tool.poetry]\npackage-mode = false\n[tool.poetry.dependencies]\n"
@@ -401,6 +437,7 @@ def test_the_case_of_a_suffix_does_not_matter(init):
         (".", "setup.cfg", "name = a", "setup.cfg: File contains no section headers"),
         (".", "setup.py", "1\nprint 'a'", "setup.py:2: "),
         (".", "notes.txt", "", "has no tests"),
+        (".", "setup.py", "setup(name='a b')", "is not a package's name"),
         ("gone", "notes.txt", "", "gone: cannot be read"),
         ("a.py", "a.py", header('dependencies = ["a @ https://example.org/a.zip"]'), "Download"),
         ("a.py", "a.py", header('dependencies = ["a @ file:///gone"]'), "does not exist"),

@@ -146,6 +146,66 @@ def test_a_reference_that_the_matrix_lacks_is_not_substituted(tmp_path):
     assert reference_of(matrix, "mxnet=1.8", "cuda=11.2", "target=here", "hybridize=true") is None
 
 
+def test_a_reference_prefers_the_exact_version_to_a_longer_one(tmp_path):
+    text = (
+        "stacks: {s: {packages: {p: [2.1.3, 2.1]}}}\ncases: {c: {run: c.py, reference: {p: 2.1}}}"
+    )
+    longer, exact = load(tmp_path, text).plan.cells
+    assert longer.reference == exact.reference == exact.id
+
+
+def test_a_reference_in_another_stack_is_its_nearest_cell_with_the_same_params(tmp_path):
+    text = """
+        stacks: {old: {python: [3.9, 3.10]}, new: {python: 3.10, packages: {p: 2}}}
+        cases:
+          c:
+            run: c.py
+            params: {n: [1, 2, 3]}
+            reference: {stack: old}
+            exclude: {stack: old, n: 3}
+    """
+    matrix = load(tmp_path, text)
+    assert reference_of(matrix, "stack=new", "n=2") == {"python": "3.10", "n": "2", "on": "cpu"}
+    assert reference_of(matrix, "stack=new", "n=3") is None
+
+
+def test_an_inclusion_replaces_lists_and_can_move_a_package_to_conda(tmp_path):
+    text = """
+        stacks:
+          s: {packages: {p: 1}, groups: [b, a], include: [{conda: {p: 2}}, {groups: []}]}
+        cases: {c: {run: c.py}}
+    """
+    variants = load(tmp_path, text).plan.variants.values()
+    assert [(list(v.packages), list(v.conda), v.groups) for v in variants] == [
+        (["p"], [], ("a", "b")),
+        ([], ["p"], ("a", "b")),
+        (["p"], [], ()),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("typed", "command"),
+    [
+        ("run: c.py", "python c.py"),
+        ("run: [c.py, -v]", "python c.py -v"),
+        ("run: [-m, c]", "python -m c"),
+        ("run: [python3, c.py]", "python c.py"),
+        ("run: [bash, x]", "bash x"),
+        ("pytest: c.py::test_a", "python -m pytest c.py::test_a"),
+        ("pytest: [-k, a]", "python -m pytest -k a"),
+    ],
+)
+def test_the_command_of_a_case(tmp_path, typed, command):
+    plan = load(tmp_path, f"stacks: {{s: {{}}}}\ncases:\n  c:\n    {typed}").plan
+    assert plan.cases["c"].command == tuple(command.split())
+
+
+@pytest.mark.parametrize(("wanted", "kept"), [(">=8,<16", ["8", "1e1"]), ("10", ["1e1"])])
+def test_a_param_is_selected_as_a_number(tmp_path, wanted, kept):
+    text = "stacks: {s: {}}\ncases: {c: {run: c.py, params: {n: [8, 1e1, 16, big, [1, {a: ~}]]}}}"
+    assert [cell["n"] for cell in axes(load(tmp_path, text), f"n={wanted}")] == kept
+
+
 @pytest.mark.parametrize(
     "save",
     [

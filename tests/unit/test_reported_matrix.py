@@ -86,6 +86,18 @@ def test_a_cuda_that_is_guessed_is_one_that_has_a_build(draft, report, script, c
     assert draft(report, script)[0]["cuda"] == cuda
 
 
+def test_a_reports_script_that_only_defines_tests_is_run_by_pytest(draft, tmp_path):
+    draft("Python 3.11", "import numpy\ndef test_sum(): assert 0")
+    assert "pytest: reproducer.py" in (tmp_path / "matrix.yaml").read_text()
+
+
+def test_another_build_of_an_import_is_pinned_and_flagged_if_no_table_has_it(draft, tmp_path):
+    report = "opencv-python-headless==4.9.0\ninhouse-gpu==1.0"
+    stack, _ = draft(report, "import cv2, inhouse")
+    assert stack["packages"] == {"opencv-python-headless": "4.9.0", "inhouse-gpu": "1.0"}
+    assert "check them first: inhouse-gpu." in (tmp_path / "matrix.yaml").read_text()
+
+
 def test_a_cards_name_cannot_add_a_key(draft):
     report = "Driver Version: 535.54\n|  0  Tesla T4\n    runner: [x] #...  On | 00:04.0 |"
     assert draft(report, "import torch")[1].keys() == {"gpu", "driver"}

@@ -12,6 +12,7 @@ from repromatrix.errors import UsageError
 
 MAX_DEPTH = 32
 MAX_NODES = 200_000
+_TOO_DEEP = f"nested deeper than {MAX_DEPTH} levels, with any aliases expanded. Flatten it."
 
 # The keys and list positions that lead to a value, such as ("stacks", "main", "python", 0).
 Place = tuple[str | int, ...]
@@ -43,8 +44,10 @@ class Document:
         self._nodes = 0
         text = read_text(path).replace("\xa0", " ")  # no-break spaces come with text from web pages
         try:
-            self._refuse_deep_nesting(text)
-            root = yaml.compose(text, yaml.SafeLoader)
+            loader = yaml.SafeLoader(text)
+            root = loader.get_single_node()
+        except RecursionError:
+            raise UsageError(f"{path}:{loader.line + 1}: {_TOO_DEEP}") from None
         except yaml.MarkedYAMLError as error:
             raise _syntax_error(path, text, error) from None
         except yaml.reader.ReaderError as error:
@@ -63,26 +66,15 @@ class Document:
             message = f"{keys}: {message}"
         return f"{self.path}:{self._lines.get(written, 1)}: {message}"
 
-    def _error(self, node: Any, message: str) -> UsageError:
+    def _error(self, node: yaml.Node, message: str) -> UsageError:
         return UsageError(f"{self.path}:{_line_of(node)}: {message}")
-
-    def _refuse_deep_nesting(self, text: str) -> None:
-        """PyYAML's composer is recursive, so the depth is checked before it runs."""
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            if isinstance(event, yaml.CollectionStartEvent):
-                depth += 1
-            elif isinstance(event, yaml.CollectionEndEvent):
-                depth -= 1
-            if depth > MAX_DEPTH:
-                raise self._error(event, f"nested deeper than {MAX_DEPTH} levels. Flatten it.")
 
     def _count(self, node: yaml.Node, depth: int) -> None:
         self._nodes += 1
         if self._nodes > MAX_NODES:
             raise self._error(node, f"over {MAX_NODES:,} values with aliases expanded. Split it.")
         if depth > MAX_DEPTH:
-            raise self._error(node, f"aliases nest deeper than {MAX_DEPTH} levels. Flatten them.")
+            raise self._error(node, _TOO_DEEP)
 
     def _read(self, node: yaml.Node, place: Place) -> Any:
         self._count(node, len(place))
@@ -125,7 +117,7 @@ class Document:
         return merged | own
 
 
-def _line_of(node: Any) -> Any:
+def _line_of(node: yaml.Node) -> int:
     return node.start_mark.line + 1
 
 

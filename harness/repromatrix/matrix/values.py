@@ -160,7 +160,7 @@ def cuda(value: Any) -> str:
     if spelled == "none" or re.fullmatch(r"\d{1,2}\.\d", spelled):
         return spelled
     meant = "none" if spelled in ("cpu", "false", "no") else "11.8"
-    if found := re.fullmatch(r"(?:cu)?(\d{1,2})(?:\.?(\d)(?:\.\d+)?)?", spelled):
+    if found := re.fullmatch(r"(?:cu)?(1?\d)(?:\.?(\d)(?:\.\d+)?)?", spelled):
         meant = f"{found[1]}.{found[2] or 0}"  # for cu118, 11.8.0 or 12
     raise ValueError(f"'{value}' is neither 'none' nor a major.minor. Did you mean '{meant}'?")
 

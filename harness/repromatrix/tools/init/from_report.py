@@ -357,7 +357,8 @@ def _move_to_conda_forge(stack: DraftEntry, framework: Framework, newer_than: st
 
     stack.conda[framework.conda] = stack.packages.pop(framework.name)
     if newer_than:
-        stack.conda[framework.conda] = DraftValue(solved[framework.conda], "the newest on conda-forge")
+        version = solved[framework.conda]
+        stack.conda[framework.conda] = DraftValue(version, "the newest on conda-forge")
     for name in companions:
         stack.conda[name] = stack.packages.pop(name)
     stack.comments.append("`conda` takes conda-forge's CPU build, a fraction of the usual size.")

@@ -285,7 +285,8 @@ class Origins:
         if self.cudas:
             cudas = ["none", *sorted(self.cudas - {"none"})]
             stack.put("cuda", cudas, "for the framework's own index")
-        for file in self.files(matrix):
+        if self.lines:
+            (file,) = self.files(matrix)
             note = "the indexes and the sources that `packages` cannot name"
             stack.put("requirements", file.name, note)
 
