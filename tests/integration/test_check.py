@@ -56,7 +56,7 @@ def test_rules(listing, cuda, gpu, driver, outcome):
     assert found.outcome == outcome, found.reason
 
 
-def test_libraries_that_are_linked_in_do_not_speak_for_the_wheel():
+def test_libraries_that_are_linked_in_do_not_decide_the_prediction():
     files = {"k.so": library(*["sm_80 sm_90"] * 10, "sm_80 compute_90:8.4")}
     assert verdict(files, "RTX 5090").outcome == "kernel-mismatch"
 
