@@ -270,21 +270,32 @@ class Failure(FrozenModel):
         return self.model_copy(update={"evidence": evidence})
 
 
-class PytestResult(FrozenModel):
-    """The outcome of one test of a suite."""
+class MayFail(FrozenModel):
+    """What the results of a cell and of a single test share."""
 
-    id: str
-    status: Literal["pass", "fail", "skip"]
     cause: Cause | None = None
     evidence: str | None = None
     exception: str | None = None
     advice: str | None = None
-    outcome: PytestOutcome = "not-run"
-    also: tuple[Failure, ...] = ()  # of its other subtests, its teardown, or other repeats
+    # How other repeats failed, where their evidence differs. A test adds its subtests and teardown.
+    also: tuple[Failure, ...] = ()
 
     @property
     def failure(self) -> Failure | None:
-        return _failure_of(self)
+        if self.cause is None:
+            return None
+        evidence = self.evidence or ""
+        return Failure(
+            cause=self.cause, evidence=evidence, exception=self.exception, advice=self.advice
+        )
+
+
+class PytestResult(MayFail):
+    """The outcome of one test of a suite."""
+
+    id: str
+    status: Literal["pass", "fail", "skip"]
+    outcome: PytestOutcome = "not-run"
 
 
 class Simulation(FrozenModel):
@@ -307,22 +318,17 @@ class Control(FrozenModel):
     record_bytes: int = 0
 
 
-class Result(FrozenModel):
+class Result(MayFail):
     """What happened to one cell. Paths are relative to the results folder."""
 
     cell: str
     status: Status
-    cause: Cause | None = None
-    evidence: str | None = None
-    exception: str | None = None  # the fatal exception's class, without its module
-    advice: str | None = None
     observed: Observed = Observed()
     seconds: float | None = None
     metrics: dict[str, float | int | str] = {}
     tests: tuple[PytestResult, ...] = ()
     # True when failed tests are all that went wrong, so that each can be expected by name.
     only_tests_failed: bool = False
-    also: tuple[Failure, ...] = ()  # how other repeats failed, where their evidence differs
     stopped_early: str | None = None  # says which tests did not run, unless the cause explains it
     log: str | None = None
     records: tuple[str, ...] = ()  # one file for each repeat
@@ -345,21 +351,6 @@ class Result(FrozenModel):
     @property
     def outcome(self) -> str:
         return f"{self.status} {self.cause}" if self.cause else self.status
-
-    @property
-    def failure(self) -> Failure | None:
-        return _failure_of(self)
-
-
-def _failure_of(result: Result | PytestResult) -> Failure | None:
-    if result.cause is None:
-        return None
-    return Failure(
-        cause=result.cause,
-        evidence=result.evidence or "",
-        exception=result.exception,
-        advice=result.advice,
-    )
 
 
 class StoredFile(FrozenModel):

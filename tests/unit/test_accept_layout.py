@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from repromatrix.model import Expectation, Term
-from repromatrix.tools.accept.yaml_edit import ListChange, Source, change_lists
+from repromatrix.tools.accept.yaml_edit import ListChange, MatrixText, change_lists
 from support.matrices import load
 from support.stored_runs import StoredRun, fails
 
@@ -133,7 +133,7 @@ def test_any_change_to_any_list_reads_back_and_keeps_the_comments(tmp_path, entr
             ListChange({position: [entry, entry] for position, entry in enumerate(narrowed)}),
         ]
     for change in changes:
-        edited = change_lists(Source(text, "utf-8"), {"c": change}).text
+        edited = change_lists(MatrixText(text), {"c": change}).text
         assert load(tmp_path, edited.encode()).plan.cases["c"].expect == change.applied_to(old)
         assert sorted(re.findall("# .*", edited)) == sorted(re.findall("# .*", text))
         assert edited.endswith("\n") == text.endswith("\n")

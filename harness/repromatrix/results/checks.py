@@ -12,7 +12,7 @@ from repromatrix.model import (
     Divergence,
     Expectation,
     Extent,
-    PytestResult,
+    MayFail,
     Result,
 )
 
@@ -151,6 +151,6 @@ def failed(checks: Iterable[Check]) -> list[Check]:
     return [check for check in checks if check.passed is False]
 
 
-def cause_or_exception(failure: Result | PytestResult) -> str:
+def cause_or_exception(failure: MayFail) -> str:
     cause = failure.cause or "unknown"
     return failure.exception if cause == "unknown" and failure.exception else cause

@@ -13,6 +13,7 @@ from repromatrix.model import (
     Expectation,
     Extent,
     Failure,
+    MayFail,
     PytestResult,
     Result,
     Simulation,
@@ -21,7 +22,13 @@ from repromatrix.results.checks import Check, failed
 
 # A simulated kernel computes nothing and takes no time or host memory, so these may never show.
 _HIDDEN_BY_SIMULATION = {
-    *("nan", "hang", "gpu-fault", "crash", "host-oom", "communication", "shared-memory")
+    "nan",
+    "hang",
+    "gpu-fault",
+    "crash",
+    "host-oom",
+    "communication",
+    "shared-memory",
 }
 # A script that has read made-up values may have taken another path, and missed these too.
 _HIDDEN_BY_MADE_UP_VALUES = _HIDDEN_BY_SIMULATION | {"unknown", "no-data"}
@@ -275,16 +282,15 @@ def explains_test(entry: Expectation | None, test: PytestResult) -> bool:
     return True
 
 
-def _failures(result: Result | PytestResult) -> list[Failure]:
+def _failures(result: MayFail) -> list[Failure]:
     """A failure that was stored without a cause has no message to match either."""
     return [result.failure or Failure(cause="unknown", evidence=""), *result.also]
 
 
 def _expects(entry: Expectation | None, failure: Failure) -> bool:
-    if entry is None or (entry.match or "") not in failure.evidence:
+    if entry is None:
         return False
-    # An entry that quotes its error still means that error once a rule has a name for it.
-    return is_kind_of(failure, entry.cause) or (entry.cause == "unknown" and bool(entry.match))
+    return is_kind_of(failure, entry.cause) and (entry.match or "") in failure.evidence
 
 
 def _judged_by(entry: Expectation | None, expected: bool) -> Judgement:
