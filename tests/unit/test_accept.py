@@ -52,6 +52,30 @@ def test_selectors_are_short_and_cover_just_the_failing_cells(tmp_path, failing,
     assert whens(accepted(tmp_path, AXES + SCRIPT, result_of)) == selectors
 
 
+@pytest.mark.parametrize(
+    ("stack", "fails_with", "selectors"),
+    [
+        ("{env: {A: [0, 1, 2, 3, 4]}}", lambda c: c["A"] != "2", [{"A": ["0", "1", "3", "4"]}]),
+        (
+            "{env: {A: [0, 1], B: [0, 1], C: [0, 1], D: [0, 1], E: [0, 1]}}",
+            lambda c: c["A"] + c["B"] + c["C"] + c["E"] == "1111",
+            [dict.fromkeys("ABCE", "1")],
+        ),
+        (
+            "{env: {A: [0, 1, 2, 3], B: [0, 1, 2, 3]}}",
+            lambda c: c["A"] == c["B"],
+            [{"A": value, "B": value} for value in "0123"],
+        ),
+    ],
+)
+def test_selectors_take_as_many_values_keys_and_entries_as_they_need(
+    tmp_path, stack, fails_with, selectors
+):
+    matrix = f"stacks: {{s: {stack}}}\n{SCRIPT}"
+    entries = accepted(tmp_path, matrix, lambda cell: fails(BUG) if fails_with(cell) else {})
+    assert whens(entries) == selectors
+
+
 def test_a_selector_need_not_avoid_a_cell_that_cannot_be_installed(tmp_path):
     def result_of(cell):
         newest = fails(BUG) if cell["python"] == "3.11" else {"status": "unavailable"}

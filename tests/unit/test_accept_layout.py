@@ -81,6 +81,14 @@ def test_the_encoding_and_the_line_ends_stay(tmp_path, mark, encoding, newline):
     assert run.path.read_bytes() == saved(wanted)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_a_file_in_an_encoding_that_yaml_lacks_is_left_alone(tmp_path, encoding):
+    saved = f"{HEAD}  c: {{run: c.py}}".encode(encoding)
+    run = StoredRun(tmp_path, saved, crashes_in_b)
+    assert "UTF-8" in run.accept(status=2)
+    assert run.path.read_bytes() == saved
+
+
 def test_json_stays_json(tmp_path):
     matrix = {"stacks": {"s": {"env": {"V": ["a", "b"]}}}, "cases": {"c": {"run": "c.py"}}}
     run = StoredRun(tmp_path, json.dumps(matrix, indent=2), crashes_in_b)

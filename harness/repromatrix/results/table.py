@@ -84,10 +84,6 @@ class Row:
         return self.simulation.result if self.simulation else None
 
     @property
-    def check(self) -> Judgement:
-        return self.judgement
-
-    @property
     def advice(self) -> str | None:
         return self.result.advice
 
