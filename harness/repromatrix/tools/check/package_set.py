@@ -181,14 +181,12 @@ def _note_unread(verdict: SetVerdict, unread: list[str], resolver: SetResolver) 
         f" Not read, for want of a wheel: {', '.join(unread + indirect)}. "
         "To judge all, install the set and use --env."
     )
-
-    def is_compiled(name: str) -> bool:
-        return any(release.is_compiled for release in resolver.releases.all_or_none(name))
-
-    if verdict.outcome in ("compatible", "jit", "cpu-only") and (
-        unread or any(map(is_compiled, indirect))
-    ):
-        verdict.outcome = "unknown"
+    if verdict.outcome not in ("compatible", "jit", "cpu-only"):
+        return
+    for name in unread + indirect:
+        if name in unread or any(r.is_compiled for r in resolver.releases.all_or_none(name)):
+            verdict.outcome = "unknown"
+            return
 
 
 def _unresolved(

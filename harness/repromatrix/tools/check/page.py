@@ -64,9 +64,13 @@ class Build:
 
     row: CatalogRow
     name: str  # what to install
-    version: Version
+    machine: str
     links: list[WheelLink]  # for each Python
     on_read: OnRead
+
+    @property
+    def version(self) -> Version:
+        return self.links[0].version
 
     @property
     def command(self) -> str:
@@ -92,25 +96,24 @@ class FrameworkBuilds:
     title: str
     rows: list[CatalogRow]
     note: str | None = None
-    builds: dict[str, list[Build]] = field(default_factory=dict)  # by kind of CPU, newest first
+    builds: list[Build] = field(default_factory=list)  # newest first
     unread: dict[CatalogRow, ReproMatrixError] = field(default_factory=dict)
 
-    def list_builds(self, machine: str, on_read: OnRead) -> None:
-        builds = []
+    def list_builds(self, machines: set[str], on_read: OnRead) -> None:
         for row in self.rows:
-            if row in self.unread:
-                continue
             requirement = parse_requirement(row.read)
             name = row.install or requirement.name
             index = BuildIndex(row.index) if row.index else None
-            try:
-                for links in matching_wheels(requirement, machine, index=index):
-                    builds.append(Build(row, name, links[0].version, links, on_read))
-            except NoWheelError:
-                pass
-            except ReproMatrixError as error:
-                self.unread[row] = error
-        self.builds[machine] = sorted(builds, key=lambda b: Version(b.version.public), reverse=True)
+            for machine in machines:
+                try:
+                    for links in matching_wheels(requirement, machine, index=index):
+                        self.builds.append(Build(row, name, machine, links, on_read))
+                except NoWheelError:
+                    continue
+                except ReproMatrixError as error:
+                    self.unread[row] = error
+                    break
+        self.builds.sort(key=lambda build: Version(build.version.public), reverse=True)
 
     def about(self) -> dict[str, Any]:
         read = [row.label for row in self.rows if row not in self.unread]
@@ -128,8 +131,7 @@ def render(
     """With no requirement, driver or Python, the page offers all."""
     frameworks = _frameworks_for(requirements)
     for framework in frameworks:
-        for machine in sorted({card.machine for card in cards}):
-            framework.list_builds(machine, on_read)
+        framework.list_builds({card.machine for card in cards}, on_read)
     _report_unread(frameworks, must_be_whole=bool(requirements))
     pythons = [python] if python else _pythons_offered(frameworks)
     drivers = drivers or [str(driver) for driver in load_data("catalog.yaml")["drivers"]]
@@ -199,7 +201,7 @@ def _report_unread(frameworks: list[FrameworkBuilds], *, must_be_whole: bool) ->
     errors: dict[CatalogRow, ReproMatrixError] = {}
     for framework in frameworks:
         errors |= framework.unread
-    empty = [framework for framework in frameworks if not any(framework.builds.values())]
+    empty = [framework for framework in frameworks if not framework.builds]
     if empty == frameworks or (must_be_whole and (errors or empty)):
         if not errors:
             asked = empty[0].rows[0].read
@@ -216,10 +218,9 @@ def _pythons_offered(frameworks: list[FrameworkBuilds]) -> list[str]:
     """Offer every Python up to today's usual one, or up to a newer one that some wheel names."""
     minors = [Version(python_of()).minor]
     for framework in frameworks:
-        for builds in framework.builds.values():
-            for build in builds:
-                filenames = " ".join(link.file.filename for link in build.links)
-                minors += map(int, re.findall(r"-cp3(\d+)-", filenames))
+        for build in framework.builds:
+            filenames = " ".join(link.file.filename for link in build.links)
+            minors += map(int, re.findall(r"-cp3(\d+)-", filenames))
     return [f"3.{minor}" for minor in range(_OLDEST_MINOR, max(minors) + 1)]
 
 
@@ -275,7 +276,7 @@ def _try_builds(
 @cache
 def _shortlist(framework: FrameworkBuilds, machine: str, python: str) -> dict[Build, bool]:
     """Keep each minor version's last patch, and its last for this Python. Say which fit it."""
-    builds = framework.builds[machine]
+    builds = [build for build in framework.builds if build.machine == machine]
     fitting = _last_patches([build for build in builds if build.fits(python)])
     shown = fitting | _last_patches(builds)
     return {build: build in fitting for build in builds if build in shown}
