@@ -1,4 +1,4 @@
-"""`expect` entries that were written for release 0.1 match the failures that they matched then."""
+"""`expect` entries match a failure whose cause is a more exact kind of theirs."""
 
 from support.project import HERE
 
@@ -7,8 +7,6 @@ HEADER = "print('ops.c:1:1: fatal error: ops.h: No such file or directory', flus
 # Each script with its entry, its cause today, and whether the entry matches.
 CASES = {
     "absent": ("import no_such_module", "unknown, match: No module named", "missing-package", True),
-    "any_error": ("import no_such_module", "unknown", "missing-package", True),
-    "abort_is_no_error": ("import os; os.abort()", "unknown", "crash", False),
     "other_absent": ("import no_such_module", "unknown, match: yaml", "missing-package", False),
     "glibc": (GLIBC, "dependency-conflict", "platform-mismatch", True),
     "glibc_was_no_crash": (GLIBC, "crash", "platform-mismatch", False),

@@ -62,9 +62,10 @@ def command(
         gaps = [] if any_ran else ["none of the cells that --where picks ran"]
 
     refused = _out_of_reach(table, matrix, rows)
-    if acceptable := [row for row in rows if row.is_unexpected and row.cell.id not in refused]:
+    unexpected = [row for row in rows if row.is_unexpected]
+    if acceptable := [row for row in unexpected if row.cell.id not in refused]:
         refused |= _accept(table, matrix, before, acceptable)
-    elif not any(row.is_unexpected for row in rows):
+    elif not unexpected:
         print(f"Nothing to accept in run {table.run}. {file} is unchanged.")
 
     for cell, why in refused.items():

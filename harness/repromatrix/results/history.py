@@ -112,8 +112,7 @@ def _snapshot(table: Table) -> _Snapshot:
         if result.status == "pass" and problems:
             outcome = " and ".join(problems)
         is_unexplained = outcome == "fail unknown" and not result.tests
-        setup = tuple(_setup(table, row, settings[row.cell.case]).items())
-        tests = tuple((t.id, t.status == "fail") for t in result.tests if t.status != "skip")
+        tests = {test.id: test.status == "fail" for test in result.tests if test.status != "skip"}
         cells[row.cell.id] = _Cell(
             status=result.status,
             outcome=outcome,
@@ -122,8 +121,8 @@ def _snapshot(table: Table) -> _Snapshot:
             exception=result.exception if is_unexplained else None,
             only_tests_failed=result.only_tests_failed,
             reference=row.cell.reference,
-            setup=setups.setdefault(setup, len(setups)),
-            tests=suites.setdefault(tests, len(suites)),
+            setup=_index(_setup(table, row, settings[row.cell.case]), setups),
+            tests=_index(tests, suites),
         )
     return _Snapshot(
         run=table.run,
@@ -132,6 +131,10 @@ def _snapshot(table: Table) -> _Snapshot:
         setups=[dict(setup) for setup in setups],
         tests=[dict(tests) for tests in suites],
     )
+
+
+def _index(value: dict[str, Any], known: dict[Any, int]) -> int:
+    return known.setdefault(tuple(value.items()), len(known))
 
 
 def _setup(table: Table, row: Row, settings: str) -> Setup:
@@ -162,10 +165,13 @@ def _changes(cell_id: str, snapshots: list[_Snapshot]) -> Iterator[Change]:
         is_uncompared = cell.outcome == "pass" and cell.lacks_reference
         if is_uncompared and states and states[-1].cell.status == "pass":
             continue
-        tests = snapshot.tests[cell.tests]
         was_failing = states[-1].failing_tests if states else frozenset()
-        broke = tuple(test for test, fails in tests.items() if fails and test not in was_failing)
-        fixed = tuple(test for test in sorted(was_failing) if tests.get(test) is False)
+        broke, fixed = [], []
+        for test, fails in snapshot.tests[cell.tests].items():
+            if fails and test not in was_failing:
+                broke.append(test)
+            elif test in was_failing and not fails:
+                fixed.append(test)
         reference = snapshot.cells.get(cell.reference or "")
         now = _State(
             cell,
@@ -196,8 +202,8 @@ def _changes(cell_id: str, snapshots: list[_Snapshot]) -> Iterator[Change]:
             before=before,
             after=after,
             changed=tuple(changed),
-            failing_tests=broke,
-            fixed_tests=fixed,
+            failing_tests=tuple(broke),
+            fixed_tests=tuple(sorted(fixed)),
         )
 
 

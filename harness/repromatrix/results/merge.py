@@ -272,8 +272,11 @@ class MatrixStore(Store):
 
 
 def _shared_cases(old: Plan, new: Plan) -> set[str]:
-    both = old.cases.keys() & new.cases.keys()
-    return {name for name in both if old.cases[name].command == new.cases[name].command}
+    shared = set()
+    for name, case in old.cases.items():
+        if name in new.cases and new.cases[name].command == case.command:
+            shared.add(name)
+    return shared
 
 
 def _shared_cells(old: Plan, new: Plan) -> set[str]:
@@ -284,5 +287,4 @@ def _shared_cells(old: Plan, new: Plan) -> set[str]:
 def _has_same_cells(old: Plan, new: Plan) -> bool:
     if not len(_shared_cells(old, new)) == len(old.cells) == len(new.cells):
         return False
-    names = {cell.case for cell in old.cells}
-    return not any(runs_differently(old.cases[name], new.cases[name]) for name in names)
+    return not any(runs_differently(old.cases[c.case], new.cases[c.case]) for c in old.cells)

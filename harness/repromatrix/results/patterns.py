@@ -51,7 +51,10 @@ class Axis:
 
     def cells_in(self, ranges: list[Range]) -> Cells:
         # No cell has two values, so the sum is the union.
-        return sum(sum(self.cells[first : last + 1]) for first, last in ranges)
+        cells = 0
+        for first, last in ranges:
+            cells += sum(self.cells[first : last + 1])
+        return cells
 
     def term(self, ranges: list[Range]) -> Term:
         spelled = []
@@ -335,10 +338,10 @@ class PatternFinder(SelectorFinder):
 def _blames_driver(row: Row) -> bool:
     if row.is_measured:
         return row.result.cause == "driver-mismatch"
-    if row.expectation and row.expectation.cause == "driver-mismatch":
-        return True
-    forecasts = row.simulation, row.prediction
-    return any(forecast and forecast.outcome == "driver-mismatch" for forecast in forecasts)
+    for forecast in (row.simulation, row.prediction):
+        if forecast and forecast.outcome == "driver-mismatch":
+            return True
+    return row.expectation is not None and row.expectation.cause == "driver-mismatch"
 
 
 def _keys_of(plan: Plan) -> SelectorKeys:

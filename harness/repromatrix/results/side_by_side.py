@@ -91,8 +91,11 @@ class Comparison:
 
 
 def differing(old: dict[str, str], new: dict[str, str]) -> Differences:
-    names = sorted(dict(old.items() ^ new.items()))
-    return {name: (old.get(name), new.get(name)) for name in names}
+    differences = {}
+    for name in sorted(old | new):
+        if old.get(name) != new.get(name):
+            differences[name] = old.get(name), new.get(name)
+    return differences
 
 
 def compare_cells(store: Store, names: tuple[str, str], matrix_path: Path | None) -> Comparison:

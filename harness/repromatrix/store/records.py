@@ -53,7 +53,10 @@ class Records:
 
     def named(self) -> "Records":
         """Leave out the streams that are compared only because the case names nothing else."""
-        kept = {label: s for label, s in self.series.items() if not s.header().is_numbers_only}
+        kept = {}
+        for label, series in self.series.items():
+            if not series.header().is_numbers_only:
+                kept[label] = series
         return replace(self, series=kept)
 
 
@@ -74,10 +77,7 @@ def read_stored(root: Path, result: Result, repeat: int = 0) -> Records:
     records = _read_sized(root / result.records[repeat], size)
     if not result.controls:
         return records
-    if repeat:
-        first = read_stored(root, result.model_copy(update={"controls": ()}))
-    else:
-        first = records
+    first = read_stored(root, result.model_copy(update={"controls": ()})) if repeat else records
     whole, fast, plain = records.whole, [], []
     for control in result.controls:
         if control.records:

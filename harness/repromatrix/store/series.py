@@ -42,7 +42,9 @@ class Header:
 
     def matches(self, pattern: str) -> bool:
         """Whether a name or a glob in the matrix file stands for this record."""
-        return any(n == pattern or fnmatchcase(n, pattern) for n in (self.name, self.root))
+        if pattern in (self.name, self.root):
+            return True
+        return fnmatchcase(self.name, pattern) or fnmatchcase(self.root, pattern)
 
     @property
     def nbytes(self) -> int:

@@ -93,10 +93,14 @@ class ListPlanner:
         """`anchored` has the positions of the entries that must stay as they are."""
         plan = matrix.plan
         self._entries, self._anchored = plan.cases[cases[0]].expect, anchored
-        cells = [cell for cell in plan.cells if cell.case in cases]
-        self._by_test = all(plan.cases[c.case].is_pytest and "test" not in c.params for c in cells)
+        self._by_test = True  # whether entries can name tests
         # Cells that did not run count too, and so do those that have since left the matrix.
-        self._facts = {cell.id: _facts(plan, cell, None) for cell in cells}
+        self._facts = {}
+        for cell in plan.cells:
+            if cell.case in cases:
+                self._facts[cell.id] = _facts(plan, cell, None)
+                if "test" in cell.params or not plan.cases[cell.case].is_pytest:
+                    self._by_test = False
         measured = []
         for row in table.rows:
             if row.cell.case in cases and row.is_measured:
@@ -129,8 +133,10 @@ class ListPlanner:
                     del needs[bit]
 
     def _needs_of(self, row: Row) -> CellNeeds:
-        facts = self._facts[row.cell.id].resolved
-        matching = {p: entry for p, entry in enumerate(self._entries) if matches(entry.when, facts)}
+        matching = {}
+        for position, entry in enumerate(self._entries):
+            if matches(entry.when, self._facts[row.cell.id].resolved):
+                matching[position] = entry
         needs = needs_of(row, matching, self._by_test)
         if needs.stale.intersection(self._anchored):
             raise CannotAcceptError(_ANCHORED)
@@ -207,7 +213,8 @@ def needs_of(row: Row, entries: Mapping[int, Expectation], by_test: bool) -> Cel
         needs = CellNeeds(stale=set(whole[:given_up]))
         kept = [entries[position] for position in whole[given_up:]]
         end = whole[given_up] if kept else math.inf
-        for_tests = _still_right(row, {p: e for p, e in entries.items() if p < end}, needs)
+        in_reach = {position: entry for position, entry in entries.items() if position < end}
+        for_tests = _still_right(row, in_reach, needs)
         named = entries_by_test(result.tests, for_tests)
         if result.status == "pass":
             needs.new += _for_comparisons(row, kept)
@@ -291,8 +298,10 @@ def _for_failure(row: Row, failed: list[PytestResult], by_test: bool) -> list[Ex
 
 def _for_test(test: PytestResult, entries: list[Expectation]) -> list[Expectation]:
     """A test may fail in several ways at once: in subtests, in its teardown, or in repeats."""
-    failures = unexplained_failures(test, entries)
-    return [_entry(cause, [evidence or ""], tests=(test.id,)) for cause, evidence in failures]
+    new = []
+    for cause, evidence in unexplained_failures(test, entries):
+        new.append(_entry(cause, [evidence or ""], tests=(test.id,)))
+    return new
 
 
 def _entry(cause: str | None, evidences: list[str], **fields: Any) -> Expectation:

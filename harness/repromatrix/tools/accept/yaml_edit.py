@@ -270,14 +270,17 @@ class _ListEditor:
         self, items: list[Any], inserted: list[list[Expectation]], removed: set[int]
     ) -> Iterator[Edit]:
         source = self._source
-        dashes = [source.token_before(item.start_mark.index).start_mark for item in items]
+        dashes, ends = [], []
+        for item in items:
+            dashes.append(source.token_before(item.start_mark.index).start_mark)
+            ends.append(source.line_end(source.end(item)))
         if items:
             column, opening = dashes[0].column, source.end_before(dashes[0].index)
         else:
             column, opening = self._key.start_mark.column + 2, source.end(self._list)
         spell = self._flow if items and items[-1].flow_style else self._block
         # Entries go at the end of a line, so the comments above an old entry stay with it.
-        ends = [source.line_end(opening), *(source.line_end(source.end(item)) for item in items)]
+        ends.insert(0, source.line_end(opening))
         for end, entries in zip(ends, inserted, strict=True):
             for entry in entries:
                 yield _insert(end, _new_line(column, f"- {spell(fields_of(entry), column + 2)}"))
@@ -332,10 +335,12 @@ class _ListEditor:
     def _remove_lines(self, start: int, end: int) -> Edit:
         """Remove whole lines, all but their comments."""
         source = self._source
-        comments = [_new_line(source.indent_at(start), c) for c in source.comments(start, end)]
+        comments = ""
+        for comment in source.comments(start, end):
+            comments += _new_line(source.indent_at(start), comment)
         start -= len(source.line_before(start))
         start -= 2 if source.text.endswith("\r\n", 0, start) else 1
-        return Edit(start, end, "".join(comments))
+        return Edit(start, end, comments)
 
     def _replace(self, start: int, end: int, text: str) -> Edit:
         """The comments of the old text go before the new."""
@@ -354,14 +359,17 @@ class _ListEditor:
         if item in source.aliases or (item.flow_style and source.text[end - 1] != "}"):
             yield Edit(start, end, self._flow(fields, indent))
             return
-        own = next((pair for pair in item.value if pair[0].value == "when"), None)
-        mark, when = (own or item.value[0])[0].start_mark, {"when": fields.get("when", {})}
+        key, old_when = item.value[0][0], None
+        for pair in item.value:
+            if pair[0].value == "when":
+                key, old_when = pair
+        mark, when = key.start_mark, {"when": fields.get("when", {})}
         if item.flow_style:
             text, gap = self._flow(when, indent)[1:-1], ", "
         else:
             text, gap = self._block(when, mark.column), _new_line(mark.column)
-        if own:
-            yield self._replace(mark.index, source.end(own[1]), text)
+        if old_when:
+            yield self._replace(mark.index, source.end(old_when), text)
         else:
             yield _insert(mark.index, text + gap)
 
