@@ -2,6 +2,7 @@
 
 import pytest
 
+from repromatrix.matrix.load import load_matrix
 from support.project import outcome
 from support.reports import DIAGNOSE, NVIDIA_SMI, TORCH_REPORT
 
@@ -14,8 +15,13 @@ def init(project, report, *arguments, script="", status=0):
 
 
 def planned(project, *keys):
-    cells = project.json("plan")["cells"]
-    return [(c["stack"], c["target"], *(c["axes"].get(key) for key in keys)) for c in cells]
+    path = project.folder / "matrix.yaml"
+    plan = load_matrix(path, host_gpus=list, list_releases=None, known_releases={}).plan
+    rows = []
+    for cell in plan.cells:
+        values = [plan.axes(cell).get(key) for key in keys]
+        rows.append((plan.variants[cell.variant].stack, cell.target, *values))
+    return rows
 
 
 def guessed(matrix):
