@@ -2,6 +2,7 @@
 
 nox and tox give a verdict for each environment, so for one on each cell they need 24. They get
 uv, their fastest installer, and a Python that is already there; repromatrix also builds its own.
+Its cache keeps each wheel installed and compiled, as theirs keeps each wheel unpacked.
 """
 
 from pathlib import Path
@@ -33,7 +34,7 @@ def cell(session, n):
 
 def main() -> None:
     with scratch("3 NumPy versions by 8 cases, with no environments yet") as root:
-        rivals, cells = root / "rivals", len(VERSIONS) * len(CASES)
+        rivals = root / "rivals"
         rivals.mkdir()
         for folder in (Path(), rivals):
             (folder / "case.py").write_text("import numpy\n")
@@ -50,11 +51,10 @@ def main() -> None:
                 remove_tree(path)
 
         there = f"cd {rivals}; export OPENBLAS_NUM_THREADS=1 UV_CACHE_DIR={root}/uv;"
-        halves = f"seq -f 'cell(n=%g)' 0 {cells - 1} | xargs -P2 -n{cells // 2} nox -s"
         in_turns(
             {
                 "repromatrix": f"{REPROMATRIX} run --backend local -j 2",
-                "nox with uv, twice over": f"{there} {halves}",
+                "nox -j 2 with uv": f"{there} nox --allow-parallel --parallel 2",
                 "tox -p 2 with uv": f"{there} tox -p 2",
             },
             remove_environments,

@@ -8,7 +8,7 @@ import pytest
 from support.index import wheel
 from support.project import HERE, outcome, wait_until, with_settings
 
-SHORT_DISK = with_settings(backends__pruning__RESERVE=1 << 60, backends__pruning__SHARE=1)
+SHORT_DISK = with_settings(environments__cache__RESERVE=1 << 60, environments__cache__SHARE=1)
 MATRIX = "stacks: {s: {packages: {lib: [1.0, 2.0]}}}\ncases: {c: {run: case.py, mounts: '%s:rw'}}"
 CASE = """
     import lib, os, time

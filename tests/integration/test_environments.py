@@ -173,6 +173,51 @@ def test_packages_are_compiled_but_for_their_tests_and_what_cannot_be(project, i
     assert [project.log(cell) for cell in project.run()] == ["['__init__']\n"] * 2
 
 
+def test_variants_share_files_and_bytecode_and_each_names_its_own_prefix(project, index):
+    entry_points = "[console_scripts]\nwhere = big:where"
+    files = {"big.py": "def where(): print(where.__code__.co_filename)"}
+    index.add("big", "1.0", files=files | {"big-1.0.dist-info/entry_points.txt": entry_points})
+    publish_app(index)
+    project.scripts(
+        c="""
+        import big, os, subprocess, sys, sysconfig
+        from repromatrix import probe
+        assert subprocess.check_output("where").decode().startswith(sys.prefix)
+        assert sysconfig.get_config_var("LIBDIR") == sys.prefix + "/lib"
+        shared = (sys.executable, os.__file__, big.__file__, big.__cached__)
+        probe.metric("inodes", str([os.stat(path).st_ino for path in shared]))
+        """
+    )
+    stack = "{python: [3.6, 3.11], packages: {big: any, lib: [1.0, 2.0]}}"
+    project.matrix(f"stacks: {{s: {stack}}}\n", CASE)
+    inodes = {(cell["axes"]["python"], cell["metrics"]["inodes"]) for cell in project.run()}
+    assert sorted(python for python, _ in inodes) == ["3.11", "3.6"]
+
+
+def test_a_wheel_that_replaces_anothers_files_does_so_in_no_other_environment(project, index):
+    index.add("victim", "1.0", files={"victim.py": "is_whole = True"})
+    files = {"victim.py": "is_whole = False", "vandal-1.0.data/data/lib/python3.11/this.py": "1/0"}
+    index.add("vandal", "1.0", ["victim"], files=files)
+    project.scripts(c="import victim; assert victim.is_whole; import this")
+    stacks(project, first="packages: {vandal: any}", second="packages: {victim: any}")
+    assert project.run("--where", "stack=first", status=1)[0]["evidence"] == "AssertionError"
+    assert outcome(project.run("--where", "stack=second")[0]) == "pass"
+
+
+def test_a_wheel_replaces_a_conda_package_whose_scripts_use_the_environment(project, index):
+    index.add("six", "9.0")
+    project.scripts(
+        c="""
+        import glob, shutil, sys
+        assert not glob.glob(sys.prefix + "/lib/*/site-packages/six.py")
+        assert sys.prefix in open(shutil.which("tabulate")).read()
+        """
+    )
+    project.write("e.yml", "dependencies: [six=1.16, tabulate, pip: [six==9.0]]")
+    stacks(project, s="requirements: e.yml")
+    assert versions(project.run()[0], "six") == ["9.0"]
+
+
 def test_no_such_build_is_unavailable(project, index):
     publish_app(index)
     project.matrix(

@@ -9,10 +9,9 @@ import pytest
 
 from repromatrix.environments.lock import IndexPackage
 from repromatrix.environments.provider import open_matrix
-from repromatrix.environments.pylock import Resolution
 from repromatrix.environments.request import requests_of
 from repromatrix.environments.resolve import restore_yanked
-from repromatrix.environments.uv import ResolverInput, Uv
+from repromatrix.environments.uv import Resolution, ResolverInput, Uv
 from repromatrix.errors import HarnessError
 from support.index import wheel
 from support.locks import lock, locked_versions, versions

@@ -12,7 +12,6 @@ from typing import Annotated
 
 import typer
 
-from repromatrix.backends import pruning
 from repromatrix.cli.options import DEFAULT_MATRIX, MatrixOption, ResultsOption, open_store
 from repromatrix.disk.filelock import try_lock
 from repromatrix.disk.files import own_dir
@@ -102,10 +101,10 @@ def _remove(found: _Removable) -> Iterator[Path]:
             else:
                 yield run
     for prefix in found.environments:
-        if not pruning.remove_environment(prefix):
+        if not cache.remove_if_unused(prefix):
             yield prefix
     if found.downloads:
-        pruning.remove_downloads()
+        cache.remove_downloads()
     for path in found.cached:
         path.unlink(missing_ok=True)
 

@@ -20,8 +20,6 @@ from repromatrix.run.sandbox import backend_for_cells
 
 
 class Format(str, Enum):
-    """Names the tools that an environment can be written for."""
-
     requirements = "requirements"
     conda = "conda"
     dockerfile = "dockerfile"
@@ -50,11 +48,7 @@ def command(
         )
     if output and output.is_dir():
         raise UsageError(f"{output} is a folder. Give -o the name of a file.")
-    if (
-        output
-        and variant.requirements
-        and output.resolve() == (matrix.folder / variant.requirements).resolve()
-    ):
+    if output and output.resolve() == (matrix.folder / (variant.requirements or "")).resolve():
         raise UsageError(f"{output} is the stack's own requirements file. Choose another name.")
     if request.sources or not stored_lock(lock, request):  # resolving may run a package's code
         backend_for_cells(backend.value, matrix, [cell])
@@ -62,12 +56,14 @@ def command(
         export = Export(request, ensure_locked(lock, request, progress), variant.env)
     if form is Format.requirements:
         text = export.requirements()
-        for lack in export.left_out_of_requirements():
-            print(f"{lack} --format conda has them.", file=sys.stderr)
+        for notice in export.left_out_of_requirements():
+            print(f"{notice} --format conda has them.", file=sys.stderr)
+    elif form is Format.conda:
+        text = export.conda()
     else:
-        text = export.conda() if form is Format.conda else export.dockerfile(base_image())
-    if notice := cut_notice(text):
-        print(notice, file=sys.stderr)
+        text = export.dockerfile(base_image())
+    if cut := cut_notice(text):
+        print(cut, file=sys.stderr)
     if output:
         write_durably(output, text.encode())
     else:

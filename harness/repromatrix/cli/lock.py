@@ -30,14 +30,13 @@ def command(
 
     def problem_with(request: EnvironmentRequest) -> Exception | None:
         stored = lock.contents.environments.get(request.key)
-        usable = stored is not None and not disagreement(request, stored)
+        afresh = upgrade or bool(stored and disagreement(request, stored))
         try:
-            afresh = upgrade or bool(stored and not usable)
             locked = ensure_locked(lock, request, progress, upgrade=afresh)
             if locked == stored and not afresh:  # a new lock has had its warnings
                 warn_of_sources(request, locked, progress)
         except (HarnessError, UnavailableError) as error:
-            if upgrade or not usable or isinstance(error, UnavailableError):
+            if afresh or not stored or isinstance(error, UnavailableError):
                 return error
             progress.say(f"{request.title} stays as it is locked, and was not checked: {error}")
         return None

@@ -1,45 +1,53 @@
-"""Building a lock into a prefix in the cache, once, whoever else is building."""
+"""Building a lock into a prefix in the cache, once, whoever else is building.
+
+An environment is made of hard links, so that a new one costs little time and disk:
+
+- to its *base*, a prefix that has only its conda packages, and
+- to a folder for each wheel, in which that wheel alone was installed and compiled.
+
+Only the files that name the prefix are copied. A built environment needs neither of the two.
+No Python but a base's is ever started here, since a wheel can put any file into a prefix.
+"""
 
 import contextlib
 import os
+import re
+import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from more_itertools import partition
-
 from repromatrix.disk.filelock import wait_for_lock
-from repromatrix.disk.files import cache_dir, digest, write_durably
-from repromatrix.environments import cache, conda
+from repromatrix.disk.files import cache_dir, digest, own_dir, remove_tree, write_durably
+from repromatrix.environments import cache, contents
 from repromatrix.environments.bundle import Bundle, BundledEnvironment, current_bundle
-from repromatrix.environments.contents import (
-    conda_files,
-    declared_by_sources,
-    shared_files,
-    startup_files,
-)
+from repromatrix.environments.contents import CUDA_LINKS as CUDA_LINKS
 from repromatrix.environments.lock import CondaPackage, IndexPackage, LockedEnvironment
-from repromatrix.environments.pylock import installing_platform
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.environments.uv import Uv
-from repromatrix.errors import BuildFailedError, UnavailableError
+from repromatrix.errors import BuildFailedError
 from repromatrix.model import FrozenModel
 from repromatrix.packages import offline
-from repromatrix.packages.frameworks import framework_of, plain_name
+from repromatrix.packages.framework_index import BuildIndex
+from repromatrix.packages.frameworks import plain_name
 from repromatrix.util.verbose import run_command
 from repromatrix.util.versions import name_of
 
-# Only the CUDA libraries go on a cell's library path: all of `lib` would break other programs.
-CUDA_LINKS = "lib/cuda-links"
 _LAYOUT = 2  # raise it when prefixes built by earlier releases must not be reused
 _COMPILE_DEADLINE = 900
+_WHEELS_AT_ONCE = 8
+# Packages' own tests are two thirds of NumPy's code, and pytest compiles them itself.
+_NOT_COMPILED = r"/lib/python3[^/]*/((.*/)?tests|test|idlelib|lib2to3|distutils|encodings)/"
+# All prefixes have names of one length, so that one can replace another even in a binary.
+_ANY_PREFIX = re.compile(rb"/envs/[0-9a-f]{16}")
 
 
 class EnvironmentSpec(FrozenModel):
-    """Holds a lock, with all else that is needed to install it on any host."""
+    """A lock, with all else that is needed to install it on any host."""
 
     request: EnvironmentRequest
     locked: LockedEnvironment
@@ -48,12 +56,12 @@ class EnvironmentSpec(FrozenModel):
 
     @classmethod
     def of(cls, request: EnvironmentRequest, locked: LockedEnvironment) -> "EnvironmentSpec":
-        contents = [source.contents_digest(request.folder) for source in request.sources]
         entry = locked.model_dump(exclude={"title", "notes"}, exclude_defaults=True)
-        # The date picks the tools that build a package which has no wheel.
-        builds = request.sources or not all(package.has_wheel for package in locked.packages)
-        day = [request.as_of] if request.as_of and builds else []
-        return cls(request=request, locked=locked, key=digest([_LAYOUT, entry, contents, *day]))
+        sources = [source.contents_digest(request.folder) for source in request.sources]
+        parts = [_LAYOUT, entry, sources]
+        if request.as_of and (sources or locked.without_wheels):
+            parts.append(request.as_of)  # which picks the tools that build them
+        return cls(request=request, locked=locked, key=digest(parts))
 
     @classmethod
     def of_conda(
@@ -63,7 +71,7 @@ class EnvironmentSpec(FrozenModel):
         return cls.of(request.changed(sources=()), LockedEnvironment(conda=tuple(packages)))
 
     def for_one_run(self) -> "EnvironmentSpec":
-        """Leave out the bytecode, which for a large framework costs more than one run saves."""
+        """Compile no bytecode, which for a large framework costs more than one run saves."""
         key = digest([self.key, "no bytecode"])
         return self.model_copy(update={"key": key, "has_bytecode": False})
 
@@ -89,19 +97,31 @@ def built_prefix(
         yield prefix
 
 
+def conda_prefix(
+    request: EnvironmentRequest, packages: Iterable[CondaPackage]
+) -> contextlib.AbstractContextManager[Path]:
+    return built_prefix(EnvironmentSpec.of_conda(request, packages))
+
+
 def _build(spec: EnvironmentSpec, prefix: Path) -> None:
     """A prefix holds its own path, so it is built in place and marked complete last."""
-    # Imported here, so that a run whose environments are all built does not pay for uv and rattler.
-
+    request, locked, bundle = spec.request, spec.locked, current_bundle()
+    # First, since this error names the variant, and that for a missing file does not.
+    bundled = bundle.environment(request, locked) if bundle else BundledEnvironment()
     cache.remove_prefix(prefix)
     try:
-        install_conda(spec.locked, spec.request, prefix)
-        from_conda = startup_files(prefix)
-        install_packages(spec.locked, spec.request, prefix)
-        # A wheel may put files anywhere. If Python would load them, it must not start on this host.
-        if spec.has_bytecode and startup_files(prefix) == from_conda:
-            _compile_bytecode(prefix)
-        _link_cuda_libraries(spec.locked, prefix)
+        if spec.key == EnvironmentSpec.of_conda(request, locked.conda).key:
+            _install_conda(locked, prefix, bundle)
+        else:
+            with conda_prefix(request, locked.conda) as base:
+                _link_tree(base, prefix, contents.files_that_name_prefix(base))
+                uv = Uv.of(request, base, prefix)
+                if bundle:
+                    _install_from_bundle(spec, uv, bundle, bundled)
+                else:
+                    _install_from_indexes(spec, uv)
+                if spec.has_bytecode and (request.sources or locked.without_wheels):
+                    _compile_bytecode(base, prefix)
         _make_read_only(prefix)
         write_durably(prefix / cache.COMPLETE, b"")
         prefix.chmod(0o555)
@@ -110,161 +130,158 @@ def _build(spec: EnvironmentSpec, prefix: Path) -> None:
         raise
 
 
-def _compile_bytecode(prefix: Path) -> None:
-    """Cells cannot save any. A file that fails here fails, or is compiled, when it is imported."""
-    folders = {str(path.resolve()) for path in prefix.glob("lib/python3.*/site-packages")}
-    command = [f"{prefix}/bin/python", "-I", "-S", "-m", "compileall", "-qq"]
-    # Packages' own tests are two thirds of NumPy's code, and pytest compiles them itself.
-    options = ["-x", "/site-packages/.*/tests/", "-j", str(len(os.sched_getaffinity(0)))]
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        if folders:  # a prefix of compilers has no Python
-            run_command([*command, *options, *folders], timeout=_COMPILE_DEADLINE)
+def _install_conda(locked: LockedEnvironment, prefix: Path, bundle: Bundle | None) -> None:
+    from repromatrix.environments import conda  # slow to import
+
+    files = []
+    if bundle:
+        files = [bundle.unpacked(package.sha256, package.file) for package in locked.conda]
+    conda.install(locked.conda, prefix, files)
+    _compile_bytecode(prefix, prefix)
+    contents.link_cuda_libraries(prefix, locked)
+
+
+def _install_from_indexes(spec: EnvironmentSpec, uv: Uv) -> None:
+    _link_wheels(spec, uv, spec.locked.build_index)
+    if packages := spec.locked.without_wheels:
+        lines, names = [p.line for p in packages], [p.name for p in packages]
+        uv.install(lines, as_of=spec.request.as_of, built=names)
+    _install_sources(spec, uv, spec.request.sources, spec.request.as_of)
+
+
+def _install_from_bundle(
+    spec: EnvironmentSpec, uv: Uv, bundle: Bundle, bundled: BundledEnvironment
+) -> None:
+    options = ["--no-index"]
+    for sha256 in bundled.wheels:
+        options.append(f"--find-links {bundle.unpacked(sha256, 'a wheel').parent.as_uri()}")
+    uv = replace(uv, options=options)
+    _link_wheels(spec, uv, None)
+
+    # A local package that was edited since is built again, with the tools in the bundle.
+    ready, edited = dict(bundled.built), []
+    for source in spec.request.sources:
+        wheel = ready.get(source.key)
+        if not wheel or wheel.contents != source.contents_digest(spec.request.folder):
+            ready.pop(source.key, None)
+            edited.append(source)
+    if ready:
+        uv.install([bundle.unpacked(wheel.sha256, key).as_uri() for key, wheel in ready.items()])
+    try:
+        _install_sources(spec, uv, edited, None)
+    except BuildFailedError as error:
+        why = "Its folder has changed since the bundle was made, so it had to be built here."
+        raise BuildFailedError(f"{error} {why}", error.log) from None
+    if edited and contents.declared_by_sources(spec.prefix, spec.locked) != bundled.declared:
+        raise offline.lacking(f"what the local packages of {spec.request.title} require now")
+
+
+def _install_sources(
+    spec: EnvironmentSpec, uv: Uv, sources: Sequence[SourcePackage], as_of: str | None
+) -> None:
+    if not sources:
+        return
+    folder, commits = spec.request.folder, spec.locked.commits
+    with tempfile.TemporaryDirectory(prefix="repromatrix-sources-") as scratch:
+        lines = [s.requirement(folder, Path(scratch), commits) for s in sources]
+        uv.install(lines, as_of=as_of, built=spec.request.source_names())
+
+
+def _link_wheels(spec: EnvironmentSpec, uv: Uv, index: BuildIndex | None) -> None:
+    """Of two wheels that own one file, the one that the stack names is linked last, and wins."""
+    named = {plain_name(name_of(line)) for line in spec.request.requirements}
+    wheels = [package for package in spec.locked.packages if package.has_wheel]
+    wheels.sort(key=lambda package: (plain_name(package.name) in named, package.name))
+    from_conda = contents.conda_distributions(uv.base)
+    if replaced := [package.name for package in wheels if package.name in from_conda]:
+        uv.uninstall(replaced)
+    with ThreadPoolExecutor(_WHEELS_AT_ONCE) as pool:
+        for folder in pool.map(lambda wheel: _installed_wheel(spec, uv, wheel, index), wheels):
+            _link_tree(folder, spec.prefix, set(map(str, folder.glob("bin/*"))))
+
+
+def _installed_wheel(
+    spec: EnvironmentSpec, uv: Uv, package: IndexPackage, index: BuildIndex | None
+) -> Path:
+    """Return the folder that has this wheel for this Python, and make it if there is none.
+
+    Each wheel is installed apart, so that none can change what another gives to all environments.
+    """
+    # Its scripts name a Python in this cache, which may have been moved.
+    key = digest([package.line, spec.locked.python, spec.locked.python_build, str(cache_dir())])
+    folder = own_dir() / cache.INSTALLED / key
+    # By the wheel alone, or two Pythons would each download and keep one of up to 2 GB.
+    with wait_for_lock(f"{digest(package.line)}.download"):
+        if not (folder.exists() or spec.has_bytecode):
+            folder = folder.with_suffix(".uncompiled")
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            remove_tree(partial)
+            uv.for_locked(package, index).install_wheel(package, partial)
+            if spec.has_bytecode:
+                _compile_bytecode(uv.base, partial)
+            _make_read_only(partial)
+            partial.rename(folder)
+    return folder
+
+
+def _link_tree(source: Path | str, prefix: Path, to_rewrite: Collection[str], at: str = "") -> None:
+    """Hard-link all of `source` into the prefix's folder `at`, in place of what is there."""
+    folder = f"{prefix}{at}"
+    os.makedirs(folder, exist_ok=True)
+    for entry in list(os.scandir(source)):
+        target = f"{folder}/{entry.name}"
+        if not at and entry.name in (cache.COMPLETE, ".lock"):  # the latter is uv's
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            _link_tree(entry.path, prefix, to_rewrite, f"{at}/{entry.name}")
+            continue
+        _link_file(entry.path, target)
+        if entry.path in to_rewrite:
+            _rewrite_prefix(Path(target), prefix)
+
+
+def _link_file(source: str, target: str) -> None:
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except FileExistsError:
+        os.unlink(target)  # never written to, since other environments have it too
+        _link_file(source, target)
+    except OSError:  # another disk, another user's file, or too many links
+        Path(target).unlink(missing_ok=True)
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _rewrite_prefix(file: Path, prefix: Path) -> None:
+    data, count = _ANY_PREFIX.subn(f"/envs/{prefix.name}".encode(), file.read_bytes())
+    if count:
+        mode = file.stat().st_mode
+        file.unlink()
+        file.write_bytes(data)
+        file.chmod(mode)
+
+
+def _compile_bytecode(base: Path, folder: Path) -> None:
+    """Cells cannot save any. A file that fails here fails, or is compiled, when it is imported.
+
+    The bytecode serves any prefix, since Python corrects the file names in it as it imports.
+    """
+    for site in contents.site_packages(folder):
+        jobs = min(len(os.sched_getaffinity(0)), 1 + len(list(site.rglob("*.py"))) // 100)
+        command = [f"{base}/bin/python", "-I", "-S", "-m", "compileall", "-qq", f"-j{jobs}"]
+        # The standard library too, since much of the bytecode that conda-forge ships is stale.
+        command += ["-x", _NOT_COMPILED, str(site.parent)]
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            run_command(command, timeout=_COMPILE_DEADLINE)
 
 
 def _make_read_only(folder: Path | str) -> None:
     """Cells share it, and its files are hard links that other environments share too."""
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if not entry.is_symlink():
-                if entry.is_dir():
-                    _make_read_only(entry.path)
-                if (mode := entry.stat().st_mode) & 0o222:
-                    os.chmod(entry.path, mode & ~0o222)
-
-
-def _link_cuda_libraries(locked: LockedEnvironment, prefix: Path) -> None:
-    owners = {package.name for package in locked.conda if package.for_cuda}
-    for owner, files in conda_files(prefix) if owners else ():
-        for file in map(Path, files if owner in owners else ()):
-            if file.parent.name == "lib" and file.parent.parent == Path() and ".so" in file.name:
-                (prefix / CUDA_LINKS).mkdir(exist_ok=True)
-                os.symlink(Path("..", file.name), prefix / CUDA_LINKS / file.name)
-
-
-# Installing a lock into an empty prefix: from the indexes, from the cache, or from a bundle.
-
-
-def install_conda(locked: LockedEnvironment, request: EnvironmentRequest, prefix: Path) -> None:
-    files = []
-    if bundle := current_bundle():
-        _bundled(bundle, locked, request)  # an error that names the variant says more
-        files = [bundle.unpacked(package.sha256, package.file) for package in locked.conda]
-    conda.install(locked.conda, prefix, files)
-
-
-def install_packages(locked: LockedEnvironment, request: EnvironmentRequest, prefix: Path) -> None:
-    if bundle := current_bundle():
-        _from_bundle(bundle, locked, request, prefix)
-        return
-    uv = Uv.of(request, prefix)
-    for source, packages in wheels_by_index(uv, locked):
-        _install_wheels(source, packages)
-    # Only these need the date, which holds for the tools that build them.
-    if built := [package for package in locked.packages if not package.has_wheel]:
-        names = [package.name for package in built]
-        uv.install([package.line for package in built], as_of=request.as_of, built=names)
-    _install_sources(uv, request.sources, locked, request)
-
-
-def wheels_by_index(uv: Uv, locked: LockedEnvironment) -> Iterator[tuple[Uv, list[IndexPackage]]]:
-    """Group the locked wheels by the index that has them."""
-
-    def is_on_own_index(package: IndexPackage) -> bool:
-        if not (index and package.name in index.names):
-            return False
-        if "+" in package.version or offline.enabled:
-            return index.serves(package.name, package.version)
-        # Both indexes may have this release, with different hashes. The lock's hash decides.
-        try:
-            there = uv.alone(f"{package.name}=={package.version}", index)
-        except UnavailableError:
-            return False
-        return bool(set(there.files.values()) & set(package.files.values()))
-
-    index = locked.build_index
-    usual, own = map(list, partition(is_on_own_index, (p for p in locked.packages if p.has_wheel)))
-    if usual:
-        yield uv, usual
-    if own and index:
-        yield uv.only(index), own
-
-
-def _install_wheels(uv: Uv, packages: Sequence[IndexPackage]) -> None:
-    platform = installing_platform(uv.machine, packages)
-    with contextlib.ExitStack() as held:
-        # Two builds at once would each download and keep a framework's wheel, of up to 2 GB.
-        for line in sorted(package.line for package in packages if framework_of(package.name)):
-            held.enter_context(wait_for_lock(f"{digest(line)}.download"))
-        uv.install([package.line for package in packages], "--python-platform", platform)
-    for package in _overlapping(uv, packages):
-        uv.install([package.line], "--python-platform", platform, "--reinstall")
-
-
-def _overlapping(uv: Uv, packages: Sequence[IndexPackage]) -> list[IndexPackage]:
-    """List the packages that own the same files, with the one that must win last.
-
-    uv installs them all at once, so chance would decide. A package that the stack names wins over
-    one that is only a dependency.
-    """
-    assert uv.request
-    names = {name for pair in shared_files(uv.python.parents[1]) for name in pair}
-    named = {plain_name(name_of(line)) for line in uv.request.requirements}
-    overlapping = [package for package in packages if package.name in names]
-    return sorted(overlapping, key=lambda p: (plain_name(p.name) in named, p.name))
-
-
-def _install_sources(
-    uv: Uv, sources: Sequence[SourcePackage], locked: LockedEnvironment, request: EnvironmentRequest
-) -> None:
-    with tempfile.TemporaryDirectory(prefix="repromatrix-sources-") as scratch:
-        lines = [
-            source.requirement(request.folder, Path(scratch), locked.commits.get(source.key))
-            for source in sources
-        ]
-        if lines:
-            names = [source.name for source in sources if source.name]
-            uv.install(lines, as_of=request.as_of, built=names)
-
-
-def _from_bundle(
-    bundle: Bundle, locked: LockedEnvironment, request: EnvironmentRequest, prefix: Path
-) -> None:
-    bundled = _bundled(bundle, locked, request)
-    folders = (bundle.unpacked(sha256, "a wheel").parent for sha256 in bundled.wheels)
-    options = ["--no-index", *(f"--find-links {folder.as_uri()}" for folder in folders)]
-    uv = replace(Uv.of(request, prefix), options=options)
-    if wheels := [package for package in locked.packages if package.has_wheel]:
-        _install_wheels(uv, wheels)
-
-    # A local package that was edited since is built again, with the tools in the bundle.
-    unchanged = {
-        source.key
-        for source in request.sources
-        if source.key in bundled.built
-        and bundled.built[source.key].contents == source.contents_digest(request.folder)
-    }
-    keys = [
-        *(package.name for package in locked.packages if package.name in bundled.built),
-        *unchanged,
-    ]
-    if ready := [bundle.unpacked(bundled.built[key].sha256, key).as_uri() for key in keys]:
-        uv.install(ready)
-    edited = [source for source in request.sources if source.key not in unchanged]
-    try:
-        _install_sources(uv, edited, locked, request.model_copy(update={"as_of": None}))
-    except BuildFailedError as error:
-        why = "Its folder has changed since the bundle was made, so it had to be built here."
-        raise BuildFailedError(f"{error} {why}", error.log) from None
-    if edited and declared_by_sources(prefix, locked) != bundled.declared:
-        raise offline.lacking(f"what the local packages of {request.title} require now")
-
-
-def _bundled(
-    bundle: Bundle, locked: LockedEnvironment, request: EnvironmentRequest
-) -> BundledEnvironment:
-    if not (locked.packages or request.sources):
-        return BundledEnvironment()
-    theirs = bundle.contents.environments.get(request.key)
-    if not theirs or theirs.key != locked.key or request.key not in bundle.contents.bundled:
-        raise offline.lacking(f"the versions that are locked for {request.title}")
-    return bundle.contents.bundled[request.key]
+    for entry in list(os.scandir(folder)):
+        if entry.is_symlink():
+            continue
+        if entry.is_dir():
+            _make_read_only(entry.path)
+        mode = entry.stat().st_mode
+        if mode & 0o222:
+            os.chmod(entry.path, mode & ~0o222)

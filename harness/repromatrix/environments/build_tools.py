@@ -8,14 +8,13 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from repromatrix.disk.files import digest, own_dir, write_durably
-from repromatrix.environments.build import EnvironmentSpec, built_prefix
-from repromatrix.environments.lock import CondaPackage
+from repromatrix.environments.build import conda_prefix
+from repromatrix.environments.lock import COMPILERS, CondaPackage
 from repromatrix.environments.request import request_of
 from repromatrix.errors import HarnessError
 from repromatrix.model import Variant
 from repromatrix.packages import offline
 
-COMPILERS = ("gxx 13.*",)
 _FROM_CONDA = {
     **dict.fromkeys(("cc", "gcc", "c++", "g++", "ar"), (*COMPILERS, "libxcrypt")),
     "gfortran": ("gfortran 13.*",),
@@ -56,7 +55,7 @@ class MissingTools:
             if its_specs == specs:
                 (self.folder / other).unlink()
         request = request_of(Variant(stack=name), Path(), with_pytest=False)
-        return built_prefix(EnvironmentSpec.of_conda(request, _solved(name, specs)))
+        return conda_prefix(request, _solved(name, specs))
 
 
 def variables_for(prefix: Path) -> dict[str, str]:

@@ -19,7 +19,8 @@ from pydantic import StringConstraints, ValidationError
 from repromatrix.disk.filelock import wait_for_lock
 from repromatrix.disk.files import own_dir, stream_digest
 from repromatrix.environments.cache import FROM_BUNDLES
-from repromatrix.environments.lock import CondaPackage, LockContents
+from repromatrix.environments.lock import CondaPackage, LockContents, LockedEnvironment
+from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.errors import UsageError
 from repromatrix.model import FrozenModel, Wheel
 from repromatrix.packages import offline
@@ -27,19 +28,20 @@ from repromatrix.store.runs import parse_stored
 
 CONTENTS = "bundle.json"
 _NAME = r"\w[\w.+!~-]*"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, ValueError)
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 FileName = Annotated[str, StringConstraints(pattern=f"^{_NAME}$")]
 
 
 class BuiltWheel(FrozenModel):
-    """Names the wheel that was built from a source, and says which contents of it that was."""
+    """The wheel that was built from a source, and the hash or version of that source."""
 
     sha256: Sha256
     contents: str
 
 
 class BundledEnvironment(FrozenModel):
-    """Lists what one locked environment takes from the bundle, besides its conda packages."""
+    """What one locked environment takes from the bundle, besides its conda packages."""
 
     wheels: tuple[Sha256, ...] = ()  # the locked ones, and the tools that build a local package
     built: dict[str, BuiltWheel] = {}  # by a package's name, or by a source's key
@@ -47,7 +49,7 @@ class BundledEnvironment(FrozenModel):
 
 
 class BundleContents(LockContents):
-    """Holds a bundle's table of contents, which is also a lock for its environments."""
+    """A bundle's table of contents, which is also a lock for its environments."""
 
     files: dict[Sha256, FileName] = {}
     bundled: dict[str, BundledEnvironment] = {}  # keyed like the environments
@@ -70,7 +72,7 @@ class Bundle:
                     if stream_digest(member) != sha256:
                         raise ValueError(f"{name} has another hash than it is listed with")
             for locked in self.contents.environments.values():
-                for package in (*locked.conda, *locked.compilers):
+                for package in locked.conda + locked.compilers:
                     _require_plain_names(package)
 
     @contextlib.contextmanager
@@ -87,6 +89,16 @@ class Bundle:
                 "it anew with `build --bundle`."
             ) from None
 
+    def environment(
+        self, request: EnvironmentRequest, locked: LockedEnvironment
+    ) -> BundledEnvironment:
+        if not (locked.packages or request.sources):
+            return BundledEnvironment()
+        theirs = self.contents.environments.get(request.key)
+        if not theirs or theirs.key != locked.key or request.key not in self.contents.bundled:
+            raise offline.lacking(f"the versions that are locked for {request.title}")
+        return self.contents.bundled[request.key]
+
     def unpacked(self, sha256: str, what: str) -> Path:
         """Return a file's place in the cache. It keeps that place, so that uv unpacks it once."""
         if sha256 not in self.contents.files:
@@ -101,9 +113,6 @@ class Bundle:
                 ):
                     os.rename(archive.extract(sha256, part), path)
         return path
-
-
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, ValueError)
 
 
 def current_bundle() -> Bundle | None:

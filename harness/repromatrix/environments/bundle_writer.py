@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from repromatrix.disk.files import BUNDLE_MARK, cache_dir, stream_digest, writing_durably
 from repromatrix.environments import conda
-from repromatrix.environments.build import EnvironmentSpec, wheels_by_index
+from repromatrix.environments.build import EnvironmentSpec, conda_prefix
 from repromatrix.environments.bundle import (
     CONTENTS,
     BuiltWheel,
@@ -20,7 +20,7 @@ from repromatrix.environments.bundle import (
     BundledEnvironment,
 )
 from repromatrix.environments.contents import declared_by_sources
-from repromatrix.environments.lock import IndexPackage
+from repromatrix.environments.lock import CondaPackage, IndexPackage, LockedEnvironment
 from repromatrix.environments.uv import Uv
 from repromatrix.errors import HarnessError
 from repromatrix.packages.download import download
@@ -56,27 +56,25 @@ class BundleWriter:
 
     def add_environment(self, spec: EnvironmentSpec) -> None:
         """It must be built already."""
-        locked, uv = spec.locked, Uv.of(spec.request, spec.prefix)
-        with tempfile.TemporaryDirectory(dir=cache_dir()) as scratch:
-            for package in (*locked.conda, *locked.compilers):
-                if package.sha256 not in self.contents.files:
-                    conda.download(package, path := Path(scratch, package.file))
-                    if self._add_path(path) != package.sha256:
-                        raise HarnessError(
-                            f"{package.file} arrived with another hash than the lock's."
-                        )
-                    path.unlink()
-            wheels = [
-                sha256
-                for source, packages in wheels_by_index(uv, locked)
-                for sha256 in self._add_wheels(source, packages)
-            ]
-            built = dict(self._add_built(spec, uv, Path(scratch)))
-            if any(not source.is_git for source in spec.request.sources):
+        request, locked = spec.request, spec.locked
+        wheels: list[str] = []
+        with (
+            conda_prefix(request, locked.conda) as base,
+            tempfile.TemporaryDirectory(dir=cache_dir()) as scratch,
+        ):
+            uv = Uv.of(request, base)
+            for from_conda in locked.conda + locked.compilers:
+                self._add_conda(from_conda, Path(scratch, from_conda.file))
+            for package in locked.packages:
+                if package.has_wheel:
+                    self._add_wheels(uv, package, locked)
+                    wheels += package.files.values()
+            built = self._add_built(spec, uv, Path(scratch))
+            if not all(source.is_git for source in request.sources):
                 wheels += self._add_build_tools(uv, Path(scratch, "uv"))
-        self.contents.environments[spec.request.key] = locked
-        self.contents.bundled[spec.request.key] = BundledEnvironment(
-            wheels=tuple(dict.fromkeys(wheels)),
+        self.contents.environments[request.key] = locked
+        self.contents.bundled[request.key] = BundledEnvironment(
+            wheels=tuple(sorted(self.contents.files.keys() & wheels)),
             built=built,
             declared=declared_by_sources(spec.prefix, locked),
         )
@@ -85,43 +83,51 @@ class BundleWriter:
         with path.open("rb") as file:
             return self.add_file(path.name, file)
 
-    def _add_wheels(self, uv: Uv, packages: list[IndexPackage]) -> Iterator[str]:
-        locations = uv.each([f"{p.name}==={p.version}" for p in packages]).locations
-        for package in packages:
-            offered = [name for name in package.files if name in locations]
-            if not offered:
-                raise HarnessError(f"The index no longer has the locked files of {package.name}.")
-            for name in offered:
-                yield self._add_download(uv, name, locations[name], package.files[name])
+    def _add_conda(self, package: CondaPackage, path: Path) -> None:
+        if package.sha256 not in self.contents.files:
+            conda.download(package, path)
+            if self._add_path(path) != package.sha256:
+                raise HarnessError(f"{package.file} arrived with another hash than the lock's.")
+            path.unlink()
 
-    def _add_download(self, uv: Uv, name: str, location: str, sha256: str | None) -> str:
-        if sha256 and sha256 in self.contents.files:
-            return sha256
-        with download(location, sha256, uv.addresses()) as file:
+    def _add_wheels(self, uv: Uv, package: IndexPackage, locked: LockedEnvironment) -> None:
+        if self.contents.files.keys() >= set(package.files.values()):
+            return
+        uv = uv.for_locked(package, locked.build_index)
+        locations = uv.each([f"{package.name}==={package.version}"]).locations
+        offered = package.files.keys() & locations
+        if not offered:
+            raise HarnessError(f"The index no longer has the locked files of {package.name}.")
+        for name in offered:
+            with download(locations[name], package.files[name], uv.addresses()) as file:
+                self.add_file(name, file)
+
+    def _add_unlocked(self, uv: Uv, line: str) -> str:
+        """Add a wheel for which the lock has no hash."""
+        name, location = next(iter(uv.each([line]).locations.items()))
+        with download(location, None, uv.addresses()) as file:
             return self.add_file(name, file)
 
-    def _add_built(
-        self, spec: EnvironmentSpec, uv: Uv, scratch: Path
-    ) -> Iterator[tuple[str, BuiltWheel]]:
+    def _add_built(self, spec: EnvironmentSpec, uv: Uv, scratch: Path) -> dict[str, BuiltWheel]:
         """Build what has no wheel once more, in an empty cache, which then shows what that took."""
-        request, locked = spec.request, spec.locked
-        lines = {p.name: (p.line, p.name, p.version) for p in locked.packages if not p.has_wheel}
-        for source in (
-            source for source in request.sources if not source.location.endswith(".whl")
-        ):
-            line = source.requirement(request.folder, scratch, locked.commits.get(source.key))
-            lines[source.key] = (line, source.name or "", source.contents_digest(request.folder))
-        for key, (line, name, contents) in lines.items():
+        request, built = spec.request, {}
+
+        def add(key: str, line: str, name: str | None, contents: str) -> None:
             target = scratch / "installed" / key
-            flags = ["--cache-dir", str(scratch / "uv"), "--target", str(target)]
+            flags = [f"--cache-dir={scratch}/uv", f"--target={target}"]
             uv.install([line], *flags, as_of=request.as_of, built=[name] if name else [])
             (release,) = _releases_in(target, "*.dist-info")
-            if wheel := _built_wheels(scratch / "uv").get(release):
-                sha256 = self._add_path(wheel)
-            else:  # a wheel that its folder or its index gave no hash for
-                file, location = next(iter(uv.each([line]).locations.items()))
-                sha256 = self._add_download(uv, file, location, None)
-            yield key, BuiltWheel(sha256=sha256, contents=contents)
+            wheel = _built_wheels(scratch / "uv").get(release)
+            sha256 = self._add_path(wheel) if wheel else self._add_unlocked(uv, line)
+            built[key] = BuiltWheel(sha256=sha256, contents=contents)
+
+        for package in spec.locked.without_wheels:
+            add(package.name, package.line, package.name, package.version)
+        for source in request.sources:
+            if not source.location.endswith(".whl"):
+                line = source.requirement(request.folder, scratch, spec.locked.commits)
+                add(source.key, line, source.name, source.contents_digest(request.folder))
+        return built
 
     def _add_build_tools(self, uv: Uv, uv_cache: Path) -> Iterator[str]:
         built = _built_wheels(uv_cache)
@@ -129,8 +135,7 @@ class BundleWriter:
             if release in built:
                 yield self._add_path(built[release])
             else:
-                for name, location in list(uv.each(["==".join(release)]).locations.items())[:1]:
-                    yield self._add_download(uv, name, location, None)
+                yield self._add_unlocked(uv, "==".join(release))
 
 
 def _releases_in(folder: Path, pattern: str) -> set[tuple[str, str]]:
@@ -138,9 +143,12 @@ def _releases_in(folder: Path, pattern: str) -> set[tuple[str, str]]:
 
 
 def _built_wheels(uv_cache: Path) -> dict[tuple[str, str], Path]:
-    wheels = (path.relative_to(uv_cache) for path in uv_cache.glob("sdists-v*/**/*.whl"))
-    # A source distribution is unpacked in `src`, and may have wheels of its own.
-    return {_release(path.name): uv_cache / path for path in wheels if "src" not in path.parts}
+    wheels = {}
+    for path in uv_cache.glob("sdists-v*/**/*.whl"):
+        # A source distribution is unpacked in `src`, and may have wheels of its own.
+        if "src" not in path.relative_to(uv_cache).parts:
+            wheels[_release(path.name)] = path
+    return wheels
 
 
 def _release(filename: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The cache: which environments are in use, and which downloads none of them needs.
+"""The cache: which environments are in use, and removing what nobody uses.
 
 Using an entry takes a shared file lock, and removing it an exclusive one. A crash frees both.
 The cache may be a folder that holds the user's files too. So nothing is removed from it but what
@@ -8,18 +8,28 @@ is in `own_dir()`, and the environments for which `is_ours` holds.
 import contextlib
 import os
 import re
+import shutil
+import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from uv import find_uv_bin
+
 from repromatrix.disk.filelock import has_lock_file, lock_path, try_lock, wait_for_lock
 from repromatrix.disk.files import cache_dir, own_dir, remove_tree
 from repromatrix.errors import HarnessError
+from repromatrix.util.text import one_line
+from repromatrix.util.verbose import run_command
 
 COMPLETE = ".complete"  # its modification time is that of the last use
-DOWNLOADS = "downloads"  # used by every build, since uv and rattler link files out of their caches
-# The folders of downloads, in `own_dir()`.
-FROM_BUNDLES, FROM_CONDA, FROM_INDEXES = "bundled", "conda", "uv"
+DOWNLOADS = "downloads"  # the lock that every build holds, since it links files out of them
+# The folders of downloads, in `own_dir()`. The last has each wheel installed, with its bytecode.
+FROM_BUNDLES, FROM_CONDA, FROM_INDEXES, INSTALLED = "bundled", "conda", "uv", "installed"
+RESERVE = 15 << 30  # for three builds at once, of which a CUDA one takes up to 6 GB
+SHARE = 0.1  # of a small disk
+_BUILD_ENDS_IN = 600
+_evicting = threading.Lock()
 
 
 def in_use(name: str) -> contextlib.AbstractContextManager[None]:
@@ -55,10 +65,36 @@ def prefixes() -> list[Path]:
 
 
 def last_used(prefix: Path) -> float:
+    """Return 0 for an environment that is not built."""
     try:
         return (prefix / COMPLETE).stat().st_mtime
     except OSError:
         return 0
+
+
+def is_short_of_space() -> bool:
+    with contextlib.suppress(OSError):
+        disk = shutil.disk_usage(cache_dir())
+        return disk.free < min(RESERVE, disk.total * SHARE)
+    return False
+
+
+def make_room(backend: object = None) -> None:
+    """Evict the environments unused for longest, until there is room or none is left."""
+    with _evicting:
+        for prefix in prefixes():
+            if not is_short_of_space():
+                return
+            if remove_if_unused(prefix):
+                with contextlib.suppress(HarnessError):  # the build may fit all the same
+                    remove_downloads(_BUILD_ENDS_IN)
+
+
+def remove_if_unused(prefix: Path) -> bool:
+    with if_unused(prefix.name) as unused:
+        if unused:
+            remove_prefix(prefix)
+        return unused
 
 
 def remove_prefix(prefix: Path) -> None:
@@ -72,46 +108,93 @@ def remove_prefix(prefix: Path) -> None:
 
 
 def remove_half_built() -> bool:
-    """Remove what killed builds left. False if a build is still going on."""
-    is_building = False
-    for prefix in (prefix for prefix in prefixes() if not last_used(prefix)):
+    """Remove what killed builds left. Return False if a build is still going on."""
+    is_done = True
+    for prefix in prefixes():
+        if last_used(prefix):
+            continue
         with if_unused(prefix.name) as unused:
-            is_building |= not unused
-            if unused and not last_used(prefix):
+            if not unused:
+                is_done = False
+            elif not last_used(prefix):
                 remove_prefix(prefix)
-    return not is_building
-
-
-def file_stats(root: Path | str) -> Iterator[os.stat_result]:
-    try:
-        with os.scandir(root) as entries:
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    yield from file_stats(entry.path)
-                else:
-                    yield entry.stat(follow_symlinks=False)
-    except OSError:
-        return  # removed meanwhile
+    return is_done
 
 
 def unneeded_downloads(without: Collection[Path] = ()) -> list[Path]:
-    """List the downloads that no environment uses, ignoring those in `without`."""
-    records = cache_dir().glob("envs/*/conda-meta/*.json")
-    installed = {record.stem for record in records if record.parent.parent not in without}
+    """List the downloads that no environment uses, as if those in `without` were gone."""
     unneeded = list(own_dir().glob(f"{FROM_BUNDLES}/*"))
+    installed = set()
+    for record in cache_dir().glob("envs/*/conda-meta/*.json"):
+        if record.parents[1] not in without:
+            installed.add(record.stem)
     for package in own_dir().glob(f"{FROM_CONDA}/*"):
         if package.is_dir() and package.name not in installed:
             unneeded.append(package)
-    going = Counter(stat.st_ino for prefix in without for stat in file_stats(prefix))
+
+    def has_other_links(files: Iterable[os.stat_result]) -> bool:
+        return any(file.st_nlink - going[file.st_ino] > 1 for file in files)
+
+    going = Counter(file.st_ino for file in _file_stats(without))
+    for wheel in own_dir().glob(f"{INSTALLED}/*"):
+        # Most of its files are links into uv's cache too, but its RECORD is its own.
+        if not has_other_links(map(os.stat, wheel.glob("lib/*/site-packages/*.dist-info/RECORD"))):
+            unneeded.append(wheel)
+            going.update(file.st_ino for file in _file_stats([wheel]))
     for wheel in own_dir().glob(f"{FROM_INDEXES}/archive-v*/*"):
-        if all(stat.st_nlink - going[stat.st_ino] <= 1 for stat in file_stats(wheel)):
+        if not has_other_links(_file_stats([wheel])):
             unneeded.append(wheel)
     return unneeded
 
 
+def remove_downloads(wait_seconds: float = 0) -> None:
+    """Remove those that no environment needs, unless a build is still going on after the wait."""
+    with if_unused(DOWNLOADS, wait_seconds) as unused:
+        if not unused:
+            return
+        wheels = []
+        for package in unneeded_downloads():
+            if package.is_relative_to(own_dir() / FROM_INDEXES):
+                wheels.append(package)
+            else:
+                # Renamed first, since half a package would pass for a whole one.
+                remove_tree(package.rename(package.with_name(f".{os.getpid()}-removed")))
+        if wheels:
+            _remove_from_uv_cache(wheels)
+
+
+def _remove_from_uv_cache(wheels: list[Path]) -> None:
+    """Have uv remove these unpacked wheels, since it keeps records that point at them.
+
+    uv removes by name, so their other versions go too. Environments keep their own hard links.
+    """
+    names = set()
+    for wheel in wheels:
+        for metadata in wheel.glob("*.dist-info"):
+            names.add(metadata.name.partition("-")[0])
+    # `prune` takes the wheels that no record points at. With no name, `clean` would take all.
+    steps = [["clean", *names], ["prune"]] if names else [["prune"]]
+    # Named here, because a UV_CACHE_DIR of the user's is not ours to prune.
+    options = ["--cache-dir", str(own_dir() / FROM_INDEXES), "--no-config"]
+    for step in steps:
+        done = run_command([find_uv_bin(), "cache", *step, *options], env={})
+        if done.returncode:
+            raise HarnessError(f"uv could not prune its cache: {one_line(done.stderr)}")
+
+
 def bytes_freed(folders: Iterable[Path]) -> int:
     """Count the space that removal frees. A file counts only if all its hard links go."""
-    links: Counter[tuple[int, int, int]] = Counter(
-        (stat.st_ino, stat.st_nlink, stat.st_blocks) for f in folders for stat in file_stats(f)
-    )
-    return sum(blocks * 512 for (_, every, blocks), ours in links.items() if ours >= every)
+    freed, removed_links = 0, Counter[int]()
+    for file in _file_stats(folders):
+        removed_links[file.st_ino] += 1
+        if removed_links[file.st_ino] == file.st_nlink:
+            freed += file.st_blocks * 512
+    return freed
+
+
+def _file_stats(folders: Iterable[Path]) -> Iterator[os.stat_result]:
+    for folder in folders:
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):  # removed meanwhile
+                    yield os.lstat(f"{parent}/{name}")

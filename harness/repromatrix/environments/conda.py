@@ -4,12 +4,14 @@ import asyncio
 import os
 import platform
 import re
-from collections.abc import Coroutine, Sequence
+import threading
+from collections.abc import Coroutine, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import rattler
+from more_itertools import flatten
 from rattler import exceptions
 from rattler.package_streaming import download_to_path
 
@@ -20,14 +22,13 @@ from repromatrix.environments.request import CUDA_PACKAGES
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.packages import offline
 from repromatrix.util.credentials import without_credentials
-from repromatrix.util.text import list_some
+from repromatrix.util.text import list_some, one_line
 from repromatrix.util.verbose import announced
 from repromatrix.util.versions import is_specifier, parse_version, split_python
 
 T = TypeVar("T")
+Packages = tuple[CondaPackage, ...]
 DEADLINE = 3600
-# Fixed, so that a lock does not depend on the host that made it.
-_VIRTUAL_PACKAGES = {"__unix": "0", "__linux": "4.18", "__glibc": "2.28"}
 # Builds for any CPU come first. Those that need AVX2 are taken only where there are no others.
 _CPU_LEVELS = {"x86_64": ["x86_64", "x86_64_v3"]}
 _FAILURES = (
@@ -39,6 +40,7 @@ _FAILURES = (
     exceptions.TransactionError,
     asyncio.TimeoutError,
 )
+_solving = threading.Lock()
 
 
 def spec(name: str, wanted: str, build: str = "") -> str:
@@ -56,46 +58,50 @@ def python_spec(wanted: str) -> str:
 
 
 def solve(
-    specs: Sequence[str],
-    cuda: str | None,
-    keep: Sequence[CondaPackage] = (),
-    prefer: Sequence[CondaPackage] = (),
-) -> tuple[CondaPackage, ...]:
+    specs: Sequence[str], cuda: str | None, keep: Packages = (), prefer: Packages = ()
+) -> Packages:
     """Solve `specs`, with exactly the packages in `keep`, and with CUDA limited to `cuda`.
 
     A package in `prefer` is chosen over a newer one whenever it fits.
     """
     offline.require_online("a lock for these packages")
-    virtual = _VIRTUAL_PACKAGES | ({"__cuda": cuda} if cuda else {})
-    offered = [_virtual(name, version) for name, version in virtual.items()]
-    reasons = []
+    with _solving:  # most variants ask the same, and wait here for the first one's answer
+        return _solve(channel_url(), (*specs, *map(_exact, keep)), cuda, prefer)
+
+
+@cache
+def _solve(channel: str, specs: tuple[str, ...], cuda: str | None, prefer: Packages) -> Packages:
+    # Fixed, so that a lock does not depend on the host that made it.
+    host = [_virtual("__unix", "0"), _virtual("__linux", "4.18"), _virtual("__glibc", "2.28")]
+    constraints = []
+    if cuda:
+        host.append(_virtual("__cuda", cuda))
+        constraints = [spec(name, cuda) for name in CUDA_PACKAGES]
+    # A lock has no dependencies in it, so the solver needs the channel's own records.
+    files = {package.file for package in prefer}
+    preferred = [record for record in _query(map(_exact, prefer)) if record.file_name in files]
     for level in _CPU_LEVELS.get(platform.machine(), [platform.machine()]):
+        solving = rattler.solve(
+            [channel],
+            specs,
+            locked_packages=preferred,
+            gateway=_gateway(),
+            platforms=_subdirs(),
+            virtual_packages=[*host, _virtual("__archspec", "1", level)],
+            constraints=constraints,
+        )
         try:
-            records = _wait(
-                rattler.solve(
-                    [_channel()],
-                    [*specs, *map(_exact, keep)],
-                    locked_packages=_listed(prefer),
-                    gateway=_gateway(),
-                    platforms=_subdirs(),
-                    virtual_packages=[*offered, _virtual("__archspec", "1", level)],
-                    constraints=[spec(n, cuda) for n in CUDA_PACKAGES if cuda],
-                )
-            )
-            return tuple(sorted(map(_locked, records), key=lambda package: package.name))
+            return tuple(sorted(map(_locked, _wait(solving)), key=lambda package: package.name))
         except (exceptions.SolverError, exceptions.InvalidMatchSpecError) as error:
-            reasons.append(" ".join(str(error).split()))
-            if "__archspec" not in reasons[-1]:
-                break
-    # A channel that answers 404 looks empty. This call raises a HarnessError in that case.
-    list_versions("python")
-    raise UnavailableError(f"conda-forge has no such build: {_shortened(reasons[-1])}")
-
-
-def _shortened(reason: str) -> str:
-    """The solver draws a tree, which starts with what was asked for and ends with the conflict."""
+            reason = str(error)
+        if "__archspec" not in reason:
+            break
+    list_versions("python")  # raises if the channel answers 404, which looks like an empty one
+    # The solver draws a tree, which starts with what was asked for and ends with the conflict.
     words = re.sub(r"[├└│─]|Cannot solve the request because of:", " ", reason).split()
-    return " ".join(words if len(words) <= 80 else [*words[:40], "...", *words[-40:]])
+    if len(words) > 80:
+        words[40:-40] = ["..."]
+    raise UnavailableError(f"conda-forge has no such build: {' '.join(words)}")
 
 
 def _virtual(name: str, version: str, build: str = "0") -> rattler.GenericVirtualPackage:
@@ -108,19 +114,13 @@ def _exact(package: CondaPackage) -> str:
     return f"{package.name} =={package.version} {package.build}"
 
 
-def _listed(packages: Sequence[CondaPackage]) -> list[rattler.RepoDataRecord]:
-    """Fetch the channel's records for locked packages, since a lock has no dependencies in it."""
-    if not packages:
-        return []
-    specs, files = list(map(_exact, packages)), {package.file for package in packages}
-    found = _wait(_gateway().query([_channel()], _subdirs(), specs, recursive=False))
-    return [record for records in found for record in records if record.file_name in files]
+def _query(specs: Iterable[str]) -> Iterable[rattler.RepoDataRecord]:
+    return flatten(_wait(_gateway().query([channel_url()], _subdirs(), specs, recursive=False)))
 
 
 def list_versions(name: str) -> list[str]:
     offline.require_online(f"the list of {name}'s releases")
-    found = _wait(_gateway().query([_channel()], _subdirs(), [name], recursive=False))
-    versions = {parse_version(str(record.version)) for records in found for record in records}
+    versions = {parse_version(str(record.version)) for record in _query([name])}
     if not versions and name == "python":
         raise HarnessError("conda-forge lists no Python. Check REPROMATRIX_CONDA_CHANNEL.")
     if not versions:
@@ -133,7 +133,7 @@ def install(packages: Sequence[CondaPackage], prefix: Path, files: Sequence[Path
     """Install from the channel, or from `files`, which has one for each package."""
     downloads = own_dir() / FROM_CONDA
     if offline.enabled and not files:
-        unpacked = (f"{p.name}-{p.version}-{p.build}" for p in packages)
+        unpacked = [f"{p.name}-{p.version}-{p.build}" for p in packages]
         if absent := [name for name in unpacked if not (downloads / name).is_dir()]:
             raise offline.lacking(f"{list_some(absent)} from conda-forge")
         # These do not exist, so a download that is damaged fails and is not fetched again.
@@ -146,7 +146,8 @@ def install(packages: Sequence[CondaPackage], prefix: Path, files: Sequence[Path
 
 
 def channel_url() -> str:
-    return _channel().base_url.rstrip("/")
+    name = os.environ.get("REPROMATRIX_CONDA_CHANNEL") or "conda-forge"
+    return rattler.Channel(name).base_url.rstrip("/")
 
 
 def url_of(package: CondaPackage) -> str:
@@ -170,12 +171,8 @@ def _wait(work: Coroutine[Any, Any, T]) -> T:
         with announced(["py-rattler", getattr(work, "__name__", "")]):
             return asyncio.run(asyncio.wait_for(work, DEADLINE))
     except _FAILURES as error:
-        reason = without_credentials(" ".join(str(error).split())) or "no answer in time"
+        reason = without_credentials(one_line(str(error))) or "no answer in time"
         raise HarnessError(f"Fetching from conda-forge failed: {reason[:400]}") from None
-
-
-def _channel() -> rattler.Channel:
-    return rattler.Channel(os.environ.get("REPROMATRIX_CONDA_CHANNEL") or "conda-forge")
 
 
 def subdir() -> str:

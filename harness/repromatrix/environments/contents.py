@@ -1,12 +1,12 @@
-"""Reading what a built environment contains, from the records that conda and uv left in it."""
+"""What a built prefix contains, by conda's and uv's records, and the variables to use it."""
 
 import csv
 import json
-import os
 import re
-from collections.abc import Iterator
+from functools import lru_cache
 from importlib.metadata import PathDistribution
 from pathlib import Path
+from typing import Any
 
 from packaging.utils import canonicalize_name
 
@@ -14,70 +14,109 @@ from repromatrix.environments.lock import LockedEnvironment
 from repromatrix.util.credentials import without_credentials
 from repromatrix.util.text import count
 
+# Only the CUDA libraries go on a cell's library path: all of `lib` would break other programs.
+CUDA_LINKS = "lib/cuda-links"
+SHARED_LIBRARY = r'lib/[^/"]*\.so[^/"]*'  # a pattern for grep too, in an exported Dockerfile
 _METADATA = re.compile(
     r"lib/python[^/]+/site-packages/([^/-]+)-([^/-]+)(-py[^/]+)?\.(dist|egg)-info"
 )
+# These 50 MB name their prefix only as a last resort: Python finds it by its own location.
+_INTERPRETER = re.compile(r"bin/python3[\d.]+[mt]?|lib/(.*/)?libpython3[^/]*")
 
 
-def conda_files(prefix: Path) -> Iterator[tuple[str, list[str]]]:
+def variables_for(prefix: Path, path: str, cuda_toolkit: Path | None) -> dict[str, str]:
+    """Return the variables of a cell, and of an exported image, whose PATH would be `path`."""
+    # conda-forge's builds may look there, as its torch does for the headers of torch.compile.
+    variables = {"PATH": f"{prefix}/bin:{path}", "CONDA_PREFIX": str(prefix)}
+    if cuda_toolkit:
+        variables |= {"LD_LIBRARY_PATH": f"{prefix}/{CUDA_LINKS}", "CUDA_PATH": str(cuda_toolkit)}
+    return variables
+
+
+def prefix_variables(prefix: Path, path: str) -> dict[str, str]:
+    if not (prefix / CUDA_LINKS).is_dir():
+        return variables_for(prefix, path, None)
+    # From CUDA 12, conda-forge keeps the toolkit's own layout, with its headers, in `targets`.
+    headers = next(prefix.glob("targets/*/include"), prefix / "include")
+    return variables_for(prefix, path, headers.parent)
+
+
+def link_cuda_libraries(prefix: Path, locked: LockedEnvironment) -> None:
+    for package in locked.cuda_libraries:
+        for file in _conda_records(prefix)[package.name]["files"]:
+            if re.fullmatch(SHARED_LIBRARY, file):
+                name = Path(file).name
+                (prefix / CUDA_LINKS).mkdir(exist_ok=True)
+                (prefix / CUDA_LINKS / name).symlink_to(f"../{name}")
+
+
+@lru_cache(maxsize=4)  # a prefix's name is a hash of its packages, so these never change
+def _conda_records(prefix: Path) -> dict[str, Any]:
+    records = {}
     for path in sorted(prefix.glob("conda-meta/*.json")):
         record = json.loads(path.read_bytes())
-        yield record["name"], record["files"]
+        records[record["name"]] = record
+    return records
 
 
 def conda_distributions(prefix: Path) -> dict[str, tuple[str, str]]:
     """Map each Python distribution from conda-forge to its conda package and version."""
-    return {
-        canonicalize_name(found[1]): (owner, found[2])
-        for owner, files in conda_files(prefix)
-        for found in map(_METADATA.match, files)
-        if found
-    }
+    distributions: dict[str, tuple[str, str]] = {}
+    for owner, record in _conda_records(prefix).items():
+        for file in record["files"]:
+            if found := _METADATA.match(file):
+                distributions[canonicalize_name(found[1])] = (owner, found[2])
+    return distributions
 
 
-def shared_files(prefix: Path) -> dict[tuple[str, str], list[tuple[int, str]]]:
-    """List the sizes and paths of the files that two distributions own and differ in, by pair."""
-    owners: dict[str, tuple[str, str]] = {}
-    shared: dict[tuple[str, str], list[tuple[int, str]]] = {}
-    # Only the real folder: `lib/python3.1` is a link to it in some builds.
-    sites = {site.resolve() for site in prefix.glob("lib/python3*/site-packages")}
-    for record in sorted(path for site in sites for path in site.glob("*.dist-info/RECORD")):
-        name = canonicalize_name(record.parent.name.partition("-")[0])
-        for row in csv.reader(record.read_text(encoding="utf-8", errors="replace").splitlines()):
-            if len(row) < 3 or not row[1]:
-                continue
-            owner, content = owners.setdefault(row[0], (name, row[1]))
-            if owner != name and content != row[1]:
-                shared.setdefault((owner, name), []).append((int(row[2] or 0), row[0]))
-    return shared
+def files_that_name_prefix(prefix: Path) -> set[str]:
+    """Return the conda files that a copy of this prefix needs with its own path in them."""
+    paths = set()
+    for record in _conda_records(prefix).values():
+        for file in record["paths_data"]["paths"]:
+            names_prefix = "prefix_placeholder" in file or "entry_point" in file["path_type"]
+            if names_prefix and not _INTERPRETER.fullmatch(file["_path"]):
+                paths.add(f"{prefix}/{file['_path']}")
+    return paths
+
+
+def site_packages(prefix: Path) -> set[Path]:
+    """Return only the real folder, to which `lib/python3.1` is a link in some builds."""
+    return {site.resolve() for site in prefix.glob("lib/python3*/site-packages")}
+
+
+def _metadata_folders(prefix: Path) -> dict[str, Path]:
+    folders: dict[str, Path] = {}
+    for site in site_packages(prefix):
+        for folder in sorted(site.glob("*.dist-info")):
+            folders[canonicalize_name(folder.name.partition("-")[0])] = folder
+    return folders
 
 
 def overlaps(prefix: Path) -> list[str]:
     """Return a warning for each pair of distributions that install different files at one path."""
+    owners: dict[str, tuple[str, str]] = {}  # by path, its first owner and that one's hash of it
+    shared: dict[str, list[tuple[int, str]]] = {}  # by pair, sizes and paths
+    for name, folder in _metadata_folders(prefix).items():
+        for row in csv.reader((PathDistribution(folder).read_text("RECORD") or "").splitlines()):
+            if len(row) < 3 or not row[1]:
+                continue
+            path, sha, size = row[:3]
+            owner, owners_sha = owners.setdefault(path, (name, sha))
+            if owner != name and owners_sha != sha:
+                shared.setdefault(f"{owner} and {name}", []).append((int(size or 0), path))
     return [
-        f"{first} and {second} both own {count(len(files), 'file')}, such as "
-        f"{max(files)[1]}, and only one's copy is there. Leave one out with 'without'."
-        for (first, second), files in shared_files(prefix).items()
+        f"{pair} both own {count(len(files), 'file')}, such as {max(files)[1]}, "
+        "and only one's copy is there. Leave one out with 'without'."
+        for pair, files in shared.items()
     ]
-
-
-def startup_files(prefix: Path) -> dict[Path, tuple[int, int]]:
-    """Map what `python -I -S` may load from the prefix to its inode and its time of change."""
-    paths = [*prefix.glob("pyvenv.cfg")]
-    for pattern in ("*.cfg", "*.txt", "*._pth", "*/*"):
-        paths += prefix.glob(f"bin/{pattern}")
-    for parent, folders, files in os.walk(prefix / "lib"):
-        folders[:] = [name for name in folders if name != "site-packages"]
-        paths += (Path(parent, name) for name in files)
-    stats = {path: path.lstat() for path in paths}
-    return {path: (stat.st_ino, stat.st_mtime_ns) for path, stat in stats.items()}
 
 
 def declared_by_sources(prefix: Path, locked: LockedEnvironment) -> tuple[str, ...]:
     """List what the packages from a path or from git require, as their metadata states it."""
     others = {*conda_distributions(prefix), *(package.name for package in locked.packages)}
     found: set[str] = set()
-    for folder in prefix.glob("lib/python3*/site-packages/*.dist-info"):
-        if canonicalize_name(folder.name.partition("-")[0]) not in others:
+    for name, folder in _metadata_folders(prefix).items():
+        if name not in others:
             found.update(PathDistribution(folder).requires or ())
     return tuple(sorted(map(without_credentials, found)))

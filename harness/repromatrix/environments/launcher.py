@@ -18,24 +18,21 @@ from repromatrix.disk.files import cache_dir, digest, own_dir, write_durably
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.packages import offline
 
-# `--backend`, for the builds of source packages, which any resolution or install may start.
-
-
+# `--backend`. It is global because any resolution or install, in any command, may start a build.
 backend_name = "auto"
-
 
 _SCRIPT = """\
 #!/bin/sh
 if [ "$1" = -I ]; then
     # uv asks about the Python, and makes virtual environments from its "base executable".
-    # The answer is kept, so that the Python need not start once it holds a stranger's packages.
-    answer={launcher}.json
+    # The base's Python answers, once for all, since another may hold a stranger's packages.
+    answer={folder}/answer.json
     if [ ! -s "$answer" ]; then
         claim='import sys; sys._base_executable = sys.argv.pop()'
-        {python} -I -S -B -c "$claim; $4" {launcher} >"$answer.$$" || exit
+        {python} -I -S -B -c "$claim; $4" {folder}/{base}/python >"$answer.$$" || exit
         mv "$answer.$$" "$answer"
     fi
-    exec cat "$answer"
+    exec sed s/{base}/{prefix}/g "$answer"
 fi
 # The working folder and the start of the PATH are the package's, so ours must not look there.
 tree=$(pwd -P) && cd / || exit
@@ -44,14 +41,20 @@ exec "$REPROMATRIX_PYTHON" -m repromatrix.backends.source_build "$0" "$tree" "$2
 """
 
 
-def launcher_for(python: Path) -> Path:
+def launcher_for(prefix: Path, base: Path) -> Path:
     # The answer that is kept depends on the host and on uv too.
     uv_changed = os.stat(find_uv_bin()).st_mtime
-    key = digest([_SCRIPT, str(python), platform.release(), platform.libc_ver(), uv_changed])
-    launcher = own_dir() / "launchers" / key / "python"
+    key = digest([_SCRIPT, str(base), platform.release(), platform.libc_ver(), uv_changed])
+    folder = own_dir() / "launchers" / key
+    launcher = folder / prefix.name / "python"
     if not launcher.exists():
-        paths = {"python": shlex.quote(str(python)), "launcher": shlex.quote(str(launcher))}
-        write_durably(launcher, os.fsencode(_SCRIPT.format(**paths)))
+        script = _SCRIPT.format(
+            folder=shlex.quote(str(folder)),
+            python=shlex.quote(f"{base}/bin/python"),
+            base=base.name,
+            prefix=prefix.name,
+        )
+        write_durably(launcher, os.fsencode(script))
     if not os.access(launcher, os.X_OK):
         launcher.chmod(0o755)
     return launcher
@@ -59,14 +62,10 @@ def launcher_for(python: Path) -> Path:
 
 def launcher_variables(python: Path, request: EnvironmentRequest, error: Path) -> dict[str, str]:
     """Return what the launcher needs from uv's variables. If our side fails, `error` says why."""
-    projects = {}
-    for source in request.sources:
-        if source.is_project(request.folder):
-            projects[source.key] = str(source.path(request.folder))
     settings = {
         "backend": backend_name,
         "python": str(python),
-        "projects": projects,
+        "projects": {s.key: str(s.path(request.folder)) for s in request.projects()},
         "offline": offline.enabled,
         "error": str(error),
     }

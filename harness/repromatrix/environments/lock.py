@@ -1,26 +1,28 @@
 """`matrix.lock`: names, versions and hashes, and no URL, so that it works behind any mirror."""
 
 import json
+import platform
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from repromatrix.disk.filelock import wait_for_lock
 from repromatrix.disk.files import digest, file_digest, read_text, write_durably
 from repromatrix.environments.request import EnvironmentRequest
-from repromatrix.errors import HarnessError, UsageError
+from repromatrix.errors import HarnessError, UnavailableError, UsageError
 from repromatrix.model import FrozenModel
 from repromatrix.packages.framework_index import BuildIndex
 from repromatrix.packages.frameworks import Framework, framework_of, plain_name
 from repromatrix.store.runs import FORMAT, StoredFile, parse_stored
-from repromatrix.util.versions import parse_version, satisfies, split_python
+from repromatrix.util.versions import name_of, parse_version, satisfies, split_python
+
+OLDEST_GLIBC = 28  # 2.28, which every host and base image must have
+COMPILERS = ("gxx 13.*",)
 
 
 class CondaPackage(FrozenModel):
-    """Pins one file from conda-forge."""
-
     name: str
     version: str
     build: str
@@ -29,12 +31,10 @@ class CondaPackage(FrozenModel):
     sha256: str
     noarch: str | None = None
     site_packages: str | None = None
-    for_cuda: bool = False
+    for_cuda: bool = False  # it was added for the stack's `cuda`
 
 
 class IndexPackage(FrozenModel):
-    """Pins one release from the package index, with the hashes of its files."""
-
     name: str
     version: str
     files: dict[str, str] = {}  # file name to SHA-256
@@ -48,15 +48,21 @@ class IndexPackage(FrozenModel):
         return self.has_wheel and not any(file.endswith("-any.whl") for file in self.files)
 
     @property
+    def glibc(self) -> int:
+        """The minor version of the oldest glibc that it runs on."""
+        return min(map(_glibc_of, self.files), default=OLDEST_GLIBC)
+
+    @property
+    def pin(self) -> str:
+        return f"{self.name}=={self.version}"
+
+    @property
     def line(self) -> str:
         """The line of a requirements file that installs these very files."""
-        hashes = (f"--hash=sha256:{sha}" for sha in self.files.values())
-        return " ".join([f"{self.name}=={self.version}", *hashes])
+        return " --hash=sha256:".join([self.pin, *self.files.values()])
 
 
 class LockedEnvironment(FrozenModel):
-    """Pins every package of one environment."""
-
     title: str = ""
     conda: tuple[CondaPackage, ...]
     packages: tuple[IndexPackage, ...] = ()
@@ -66,32 +72,44 @@ class LockedEnvironment(FrozenModel):
     notes: tuple[str, ...] = ()  # what readers of its cells should know about these versions
 
     @property
+    def key(self) -> str:
+        return digest(self.model_dump(exclude={"title", "compilers", "notes"}))
+
+    @property
     def build_index(self) -> BuildIndex | None:
         return BuildIndex(self.torch_build) if self.torch_build else None
 
     @property
     def python(self) -> str:
-        return next((package.version for package in self.conda if package.name == "python"), "")
+        return next((p.version for p in self.conda if p.name == "python"), "")
+
+    @property
+    def python_build(self) -> str:
+        """It ends in `t` for a free-threaded Python."""
+        return next((f"{p.subdir}/{p.build}" for p in self.conda if p.name == "python"), "")
+
+    @property
+    def cuda_libraries(self) -> list[CondaPackage]:
+        return [package for package in self.conda if package.for_cuda]
+
+    @property
+    def without_wheels(self) -> list[IndexPackage]:
+        return [package for package in self.packages if not package.has_wheel]
+
+    def versions(self) -> dict[str, str]:
+        return {p.name: p.version for p in self.conda + self.packages}
 
     def with_packages(
         self, packages: Iterable[IndexPackage], commits: dict[str, str], index: BuildIndex | None
     ) -> "LockedEnvironment":
-        changes = {"packages": tuple(packages), "commits": commits}
-        return self.model_copy(update=changes | {"torch_build": index and index.label})
-
-    @property
-    def key(self) -> str:
-        return digest(self.model_dump(exclude={"title", "compilers", "notes"}))
-
-    def versions(self) -> dict[str, str]:
-        return {p.name: p.version for p in self.conda} | {p.name: p.version for p in self.packages}
+        label = index.label if index else None
+        changes = {"packages": tuple(packages), "commits": commits, "torch_build": label}
+        return self.model_copy(update=changes)
 
 
 class LockContents(StoredFile):
-    """Holds a whole lock file. Environments are keyed by the request that they answer."""
-
     releases: dict[str, tuple[str, ...]] = {}
-    environments: dict[str, LockedEnvironment] = {}
+    environments: dict[str, LockedEnvironment] = {}  # by the key of the request that each answers
 
 
 class LockFile:
@@ -114,31 +132,32 @@ class LockFile:
 
     def update(
         self,
-        environments: Mapping[str, LockedEnvironment] | None = None,
-        releases: Mapping[str, tuple[str, ...]] | None = None,
+        environments: Mapping[str, LockedEnvironment] = {},
+        releases: Mapping[str, tuple[str, ...]] = {},
         keep_only: Collection[str] | None = None,
     ) -> None:
         """Merge entries into the file as it is now, since another run may have added its own."""
         try:
             with wait_for_lock(f"{digest(str(self.path.resolve()))}.lock"):
                 before = self._read()
-                kept = {
-                    section: {
-                        key: entry
-                        for key, entry in {**getattr(before, section), **(added or {})}.items()
-                        if keep_only is None or key in keep_only
-                    }
-                    for section, added in (("environments", environments), ("releases", releases))
-                }
-                self.contents = LockContents(format=FORMAT, **kept)
-                if self.contents != before:
-                    write_durably(self.path, _layout(self.contents).encode())
+                merged = LockContents(
+                    format=FORMAT,
+                    releases={**before.releases, **releases},
+                    environments={**before.environments, **environments},
+                )
+                if keep_only is not None:
+                    for section in (merged.releases, merged.environments):
+                        for key in section.keys() - keep_only:
+                            del section[key]
+                self.contents = merged
+                if merged != before:
+                    write_durably(self.path, _layout(merged).encode())
         except OSError as error:
             raise HarnessError(f"{self.path} could not be written: {error}") from None
 
 
 def _layout(contents: LockContents) -> str:
-    """JSON with a line for each package, so that a diff shows which ones changed."""
+    """Return JSON with a line for each package, so that a diff shows which ones changed."""
     data = contents.model_dump(mode="json", exclude_defaults=True)
     by_title = sorted(data.pop("environments", {}).items(), key=lambda e: (e[1].get("title"), e[0]))
     return _indent(data | {"environments": dict(by_title)}, 0) + "\n"
@@ -147,37 +166,58 @@ def _layout(contents: LockContents) -> str:
 def _indent(value: object, depth: int) -> str:
     if isinstance(value, dict) and value and depth < 3:
         items = [f"{json.dumps(key)}: {_indent(item, depth + 1)}" for key, item in value.items()]
-        brackets = "{}"
+        opening, closing = "{", "}"
     elif isinstance(value, list) and value and depth == 3:
-        items, brackets = [json.dumps(item) for item in value], "[]"
+        items = [json.dumps(item) for item in value]
+        opening, closing = "[", "]"
     else:
         return json.dumps(value)
-    inside = ",\n".join(f"{' ' * (depth + 1)}{item}" for item in items)
-    return f"{brackets[0]}\n{inside}\n{' ' * depth}{brackets[1]}"
+    new_line = "\n" + " " * depth
+    return f"{opening}{new_line} " + f",{new_line} ".join(items) + new_line + closing
 
 
-# Whether a lock still says what the matrix asks for. A bad merge can leave it saying otherwise.
+def glibc_minor(version: str | None = None) -> int:
+    """Return 31 for glibc 2.31, or else that of this host, and never less than the oldest."""
+    found = re.match(r"2\.(\d+)", version or platform.libc_ver()[1])
+    return max(int(found[1]), OLDEST_GLIBC) if found else OLDEST_GLIBC
+
+
+def _glibc_of(filename: str) -> int:
+    tagged = min(map(int, re.findall(r"manylinux_2_(\d+)", filename)), default=0)
+    return max(tagged, OLDEST_GLIBC)
+
+
+def most_portable(files: dict[str, str]) -> dict[str, str]:
+    """Keep a release's least demanding wheels, so that a lock runs on as many hosts as it can."""
+    least = min(map(_glibc_of, files), default=0)
+    return {name: sha256 for name, sha256 in files.items() if _glibc_of(name) == least}
+
+
+def require_glibc(packages: Iterable[IndexPackage], present: str | None) -> None:
+    for package in packages:
+        if present and package.glibc > glibc_minor(present):
+            raise UnavailableError(
+                f"{package.name} {package.version} needs glibc 2.{package.glibc}, and the cell "
+                f"would run on {present}. Use a newer host, or name a newer REPROMATRIX_BASE_IMAGE."
+            )
 
 
 def disagreement(request: EnvironmentRequest, locked: LockedEnvironment) -> str | None:
-    problems = (
-        *_of_conda(request, locked),
-        *_of_index(request, locked),
-        *_of_cuda(request, locked),
-        *_of_folders(request, locked),
-        *_of_hashes(request, locked),
-    )
-    return next(iter(problems), None)
+    """Say how a lock differs from what the matrix asks for, as it may after a bad merge."""
+    for check in (_conda_problems, _requirement_problems, _cuda_problems, _file_problems):
+        if problem := next(check(request, locked), None):
+            return problem
+    return None
 
 
-def _of_conda(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:
-    versions = {package.name: package.version for package in locked.conda}
+def _conda_problems(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:
     python, is_free_threaded = split_python(request.python)
-    builds = (package.build for package in locked.conda if package.name == "python")
-    if is_free_threaded and not next(builds, "").endswith("t"):
+    if is_free_threaded and not locked.python_build.endswith("t"):
         yield "its Python is not free-threaded"
     asked = dict.fromkeys(request.conda_specs, "any") | {p.name: p.wanted for p in request.conda}
-    for name, wanted in (asked | {"python": python}).items():
+    asked["python"] = python
+    versions = {package.name: package.version for package in locked.conda}
+    for name, wanted in asked.items():
         if name not in versions:
             yield f"it lacks {name}"
         # conda-forge has versions, such as 1.1.1w, that Python's rules cannot compare.
@@ -185,11 +225,11 @@ def _of_conda(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterato
             yield f"it has {name} {versions[name]}, not {wanted}"
 
 
-def _of_index(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:
+def _requirement_problems(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:
     versions = {plain_name(package.name): package.version for package in locked.packages}
-    for line in (*request.requirements, *request.constraints):
+    for line in request.requirements + request.constraints:
         wanted = Requirement(line)
-        name = canonicalize_name(wanted.name)
+        name = name_of(wanted)
         version = versions.get(plain_name(name))
         is_constraint = line not in request.requirements
         # A marker may rule a line out, and a framework's builds number their releases apart.
@@ -199,45 +239,44 @@ def _of_index(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterato
             yield f"it lacks {name}"
         elif version and not satisfies(version, str(wanted.specifier) or "any"):
             yield f"it has {name} {version}, not {wanted.specifier}"
+
+
+def _file_problems(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:
+    hashed = request.hashed_lines(locked.python)
     for package in locked.packages:
-        for file in (file for file in package.files if file.endswith(".whl")):
-            if parse_version(file.split("-")[1]) not in (None, parse_version(package.version)):
+        version = parse_version(package.version)
+        for file, sha256 in package.files.items():
+            if file.endswith(".whl") and parse_version(file.split("-")[1]) not in (None, version):
                 yield f"it has {file} for {package.name} {package.version}"
+            # A wheel in a folder of the user's may have been built again under the same name.
+            for folder in request.wheel_folders():
+                path = request.folder / folder / file
+                if path.is_file() and file_digest(path) != sha256:
+                    yield f"{folder}/{file} has changed since it was locked"
+            for line in hashed.get(package.name, ()):
+                # A lock has no other kind of hash.
+                if line.algorithms == {"sha256"} and not line.allows({"sha256": sha256}):
+                    yield f"it has {file} with a hash that {line.place} does not list"
 
 
-def _of_folders(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:
-    """A wheel in a folder of the user's may have been built again under the same name."""
-    for folder in (link for link in request.find_links if "://" not in link):
-        for file, sha256 in (item for package in locked.packages for item in package.files.items()):
-            path = request.folder / folder / file
-            if path.is_file() and file_digest(path) != sha256:
-                yield f"{folder}/{file} has changed since it was locked"
-
-
-def _of_hashes(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:
-    files = {package.name: package.files for package in locked.packages}
-    for line in request.hashed_lines(locked.python) if locked.python else ():
-        if line.algorithms != {"sha256"}:
-            continue  # a lock has no other kind
-        for file, sha256 in files.get(line.name, {}).items():
-            if not line.allows({"sha256": sha256}):
-                yield f"it has {file} with a hash that {line.place} does not list"
-
-
-def _of_cuda(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:
+def _cuda_problems(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:
     cuda = request.cuda
     for package in locked.packages:
-        if cuda and (framework := framework_of(package.name)):
-            if not _is_for(cuda, framework, package, locked):
-                yield f"it has {package.name} {package.version}, which is not for CUDA {cuda}"
-            wanted = framework.libraries_for(package.version, cuda) if cuda != "none" else None
-            for name, _, versions in (spec.partition(" ") for spec in wanted or ()):
-                found = locked.versions().get(name)
-                if found and versions and not satisfies(found, versions):
-                    yield f"it has {name} {found}, and {package.name} needs {versions}"
+        framework = framework_of(package.name)
+        if not (cuda and framework):
+            continue
+        if not _is_built_for(cuda, framework, package, locked):
+            yield f"it has {package.name} {package.version}, which is not for CUDA {cuda}"
+        if cuda == "none":
+            continue
+        for spec in framework.libraries_for(package.version, cuda) or ():
+            name, _, wanted = spec.partition(" ")
+            found = locked.versions().get(name)
+            if found and wanted and not satisfies(found, wanted):
+                yield f"it has {name} {found}, and {package.name} needs {wanted}"
 
 
-def _is_for(
+def _is_built_for(
     cuda: str, framework: Framework, package: IndexPackage, locked: LockedEnvironment
 ) -> bool:
     release, _, label = package.version.partition("+")

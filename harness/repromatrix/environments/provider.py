@@ -22,9 +22,10 @@ def open_matrix(
 ) -> tuple[Matrix, LockFile]:
     """With `for_any_host`, a file without `targets` has GPU cells even if this host has no GPU."""
     lock = LockFile(path)
+    stand_in = ["any"] if for_any_host else []
     matrix = load_matrix(
         path,
-        host_gpus=lambda: inventory().models() or ["any"] * for_any_host,
+        host_gpus=lambda: inventory().models() or stand_in,
         list_releases=list_versions,
         known_releases={} if upgrade else _bundled().releases | lock.contents.releases,
     )
@@ -52,22 +53,23 @@ def ensure_locked(
     """A failure is never written down, so that an outage cannot become a lasting verdict."""
     stored = None if upgrade else stored_lock(lock, request)
     if offline.enabled:
-        _require_at_hand(request, stored)
+        _require_offline_answer(request, stored)
     # A local package can take its requirements from any of its files, so each edit is checked.
-    has_project = any(source.is_project(request.folder) for source in request.sources)
-    if stored and (not has_project or offline.bundle or _checked(request, stored).exists()):
+    if stored and (not request.projects() or offline.bundle or _checked(request, stored).exists()):
         return stored
-    from repromatrix.environments.resolve import is_current, resolve
+    from repromatrix.environments.resolve import is_current, resolve  # slow to import
 
-    with progress.task(request.key, f"locking {request.title}"):
+    seed = stored
+    if not (stored or upgrade):
         # Adding or removing a pytest case must not move the versions of the stack's other cases.
-        seed = stored or (None if upgrade else lock.contents.environments.get(request.twin().key))
+        seed = lock.contents.environments.get(request.with_pytest_toggled().key)
+    with progress.task(request.key, f"locking {request.title}"):
         locked = stored if stored and is_current(request, stored) else resolve(request, seed)
     if locked != stored:
         lock.update({request.key: locked})
         remember_unavailable(request, None)
         warn_of_sources(request, locked, progress)
-    if has_project:
+    if request.projects():
         write_durably(_checked(request, locked), b"")
     return locked
 
@@ -75,8 +77,8 @@ def ensure_locked(
 def warn_of_sources(
     request: EnvironmentRequest, locked: LockedEnvironment, progress: Progress
 ) -> None:
-    for package in locked.packages:
-        if package.files and not package.has_wheel:
+    for package in locked.without_wheels:
+        if package.files:  # else it is a wheel with no hash
             progress.say(
                 f"warning: {request.title}: {package.name} {package.version} is locked as a source "
                 f"package, with no wheel for Python {major_minor(locked.python)}, so it must be "
@@ -84,13 +86,14 @@ def warn_of_sources(
             )
 
 
-def _require_at_hand(request: EnvironmentRequest, stored: LockedEnvironment | None) -> None:
+def _require_offline_answer(request: EnvironmentRequest, stored: LockedEnvironment | None) -> None:
+    """Raise what `build` found for this request, or that it never saw it."""
     if stored and last_used(EnvironmentSpec.of(request, stored).prefix):
         return
-    path = _unavailable_file(request)
-    remembered = read_text(path) if path.exists() and not offline.bundle else None
-    if reason := _bundled().unavailable.get(request.key) or remembered:
+    if reason := _bundled().unavailable.get(request.key):
         raise UnavailableError(reason)
+    if _unavailable_file(request).exists() and not offline.bundle:
+        raise UnavailableError(read_text(_unavailable_file(request)))
     if not stored:
         raise offline.lacking(f"{request.title}, which is not locked")
 
@@ -125,6 +128,6 @@ def list_versions(name: str, section: str) -> list[str]:
         from repromatrix.environments import conda
 
         return conda.list_versions(name)
-    from repromatrix.packages.releases import list_releases
+    from repromatrix.packages.releases import Releases
 
-    return [str(release.version) for release in list_releases(name) if not release.yanked]
+    return [str(release.version) for release in Releases().all(name) if not release.yanked]

@@ -1,9 +1,10 @@
 """Everything that decides a variant's resolution. Variants that ask the same share one."""
 
+import itertools
 import os
 import platform
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -11,13 +12,19 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from repromatrix.disk.files import digest, is_yaml
-from repromatrix.environments.requirements import HashedLine, RequirementsFile
-from repromatrix.environments.sources import SourcePackage
+from repromatrix.environments.requirements import (
+    HashedLine,
+    RequirementsFile,
+    add_groups,
+    applies,
+    read_conda_file,
+)
+from repromatrix.environments.sources import SourcePackage, spell_extras
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.model import FrozenModel, Package, Plan, Variant
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.util.credentials import identity_of
-from repromatrix.util.versions import major_minor, name_of, to_specifier
+from repromatrix.util.versions import name_of, to_specifier
 
 PRE = "--pre"
 CUDA_PACKAGES = ("cuda-version", "cudatoolkit")  # on conda-forge, these fix the CUDA of the rest
@@ -26,7 +33,11 @@ _MACHINES = ("x86_64", "aarch64", "ppc64le")
 
 
 class EnvironmentRequest(FrozenModel):
-    """Holds what a variant asks to have installed, before any version is chosen."""
+    """What a variant asks to have installed, before any version is chosen.
+
+    A lock file's keys are hashes of this model's JSON. Renaming or reordering a field, here or in
+    the models within, orphans every lock. A new field needs a default, which the hash leaves out.
+    """
 
     folder: Path
     title: str
@@ -63,24 +74,34 @@ class EnvironmentRequest(FrozenModel):
         kept = {name: getattr(self, name) for name in EnvironmentRequest.model_fields}
         return EnvironmentRequest.model_validate(kept | fields)
 
-    def twin(self) -> "EnvironmentRequest":
+    def with_pytest_toggled(self) -> "EnvironmentRequest":
         """Return what the stack asked for before it had a pytest case, or while it had one."""
-        others = [line for line in self.requirements if line != "pytest"]
-        toggled = others if "pytest" in self.requirements else sorted([*others, "pytest"])
-        return self.changed(requirements=toggled)
+        toggled = [line for line in self.requirements if line != "pytest"]
+        if "pytest" not in self.requirements:
+            toggled.append("pytest")
+        return self.changed(requirements=sorted(toggled))
 
     def keys_elsewhere(self, names_python: bool) -> set[str]:
         """Return its keys on other CPUs, and under the other Pythons that may be the default."""
-        pythons = [self.python, *(() if names_python else (f"3.{n}" for n in range(10, 21)))]
-        others = (self.changed(machine=m, python=p) for m in _MACHINES for p in pythons)
-        metadata = self._metadata()  # read once, since a source may be a large wheel
-        return {other._key_with(metadata) for other in others}
+        pythons = [self.python]
+        if not names_python:
+            pythons += [f"3.{minor}" for minor in range(10, 21)]
+        metadata, keys = self._metadata(), set()  # read once, since a source may be a large wheel
+        for machine, python in itertools.product(_MACHINES, pythons):
+            keys.add(self.changed(machine=machine, python=python)._key_with(metadata))
+        return keys
 
     def conda_names(self) -> set[str]:
-        return {*(package.name for package in self.conda), *self.conda_specs}
+        return {package.name for package in self.conda} | self.conda_specs.keys()
 
     def source_names(self) -> set[str]:
         return {canonicalize_name(source.name) for source in self.sources if source.name}
+
+    def projects(self) -> list[SourcePackage]:
+        return [source for source in self.sources if source.is_project(self.folder)]
+
+    def wheel_folders(self) -> list[str]:
+        return [link for link in self.find_links if "://" not in link]
 
     def addresses(self) -> list[str]:
         """List the settings that may have a URL, and so credentials, in them."""
@@ -94,34 +115,37 @@ class EnvironmentRequest(FrozenModel):
         return self.with_snapshots({}).model_copy(update={"folder": folder})
 
     def option_lines(self) -> list[str]:
-        links = (
-            link if "://" in link else (self.folder / link).as_uri() for link in self.find_links
-        )
-        return [*self.options, *(f"--find-links {link}" for link in links)]
+        lines = list(self.options)
+        for link in self.find_links:
+            url = link if "://" in link else (self.folder / link).as_uri()
+            lines.append(f"--find-links {url}")
+        return lines
 
-    def hashed_lines(self, python: str) -> list[HashedLine]:
-        """List the lines with hashes that hold for this exact Python."""
-        markers = {"python_version": major_minor(python), "python_full_version": python}
-        lines = []
+    def hashed_lines(self, python: str) -> dict[str, list[HashedLine]]:
+        """Return, by package, the lines with hashes that hold for this exact Python."""
+        lines: dict[str, list[HashedLine]] = {}
         for line in self.hashed:
+            name = name_of(line.requirement)
             # A search may have dropped the requirement.
-            is_asked = line.requirement in (*self.requirements, *self.constraints)
-            marker = Requirement(line.requirement).marker
-            applies = not marker or marker.evaluate(markers)
-            if is_asked and applies and line.name not in self.without:
-                lines.append(line)
+            is_asked = line.requirement in self.requirements + self.constraints
+            if (
+                is_asked
+                and name not in self.without
+                and applies(Requirement(line.requirement), python)
+            ):
+                lines.setdefault(name, []).append(line)
         return lines
 
     def pinned_names(self) -> list[str]:
-        return [
-            name_of(line)
-            for line in (*self.requirements, *self.constraints)
-            if any(clause.operator in ("==", "===") for clause in Requirement(line).specifier)
-        ]
+        names = []
+        for line in self.requirements + self.constraints:
+            if "==" in str(Requirement(line).specifier):
+                names.append(name_of(line))
+        return names
 
 
 def requests_of(plan: Plan, folder: Path, variants: set[str]) -> dict[str, EnvironmentRequest]:
-    """The request of each of those variants that is built."""
+    """Return the request of each of those variants that is built."""
     with_pytest = variants_with_pytest(plan)
     return {
         key: request_of(variant, folder, key in with_pytest)
@@ -137,12 +161,14 @@ def snapshot_sources(
 
     Return the requests that use the copies, and a hash of each file by its path.
     """
-    local = {s.key: (s, r.folder) for r in requests.values() for s in r.sources if not s.is_git}
     copies, hashes = {}, {}
-    for key, (source, folder) in local.items():
-        copies[key] = source.copy_into(scratch, folder)
-        for name, sha in source.file_digests(folder).items():
-            hashes[os.path.normpath(os.path.join(source.location, name))] = sha[:12]
+    for request in requests.values():
+        for source in request.sources:
+            if source.is_git or source.key in copies:
+                continue
+            copies[source.key] = source.copy_into(scratch, request.folder)
+            for name, sha in source.file_digests(request.folder).items():
+                hashes[os.path.normpath(os.path.join(source.location, name))] = sha[:12]
     return {key: request.with_snapshots(copies) for key, request in requests.items()}, hashes
 
 
@@ -151,23 +177,43 @@ def variants_with_pytest(plan: Plan) -> set[str]:
 
 
 def request_of(variant: Variant, folder: Path, with_pytest: bool) -> EnvironmentRequest:
+    listed = RequirementsFile(folder)
+    if variant.requirements:
+        path = folder / os.path.expanduser(variant.requirements)
+        if is_yaml(path):
+            read_conda_file(listed, path)
+        else:
+            listed.read(path)
     # An axis in the stack replaces the files' line for that package, or nothing would vary.
     own = variant.packages.keys() | variant.conda.keys()
-    listed = _read_files(variant, folder, own)
-    requirements = [line for line in listed.requirements if name_of(line) not in own]
+    listed.sources = [s for s in listed.sources if canonicalize_name(s.name or "") not in own]
+    requirements = []
     for name, package in variant.packages.items():
-        if not _is_source(package):
-            extras = f"[{','.join(package.extras)}]" if package.extras else ""
-            requirements.append(f"{name}{extras}{to_specifier(package.wanted)}")
+        if is_git(package.wanted) or is_path(package.wanted):
+            source = SourcePackage(location=package.wanted, name=name, extras=package.extras)
+            listed.sources.append(source)
+        else:
+            requirements.append(
+                name + spell_extras(package.extras) + str(to_specifier(package.wanted))
+            )
+    if variant.groups:
+        add_groups(listed, variant.groups)
+    requirements += [line for line in listed.requirements if name_of(line) not in own]
     if with_pytest and "pytest" not in {*own, *map(name_of, requirements), *listed.conda}:
         requirements.append("pytest")
-    options = [line for line in listed.options if not (variant.prereleases and line == PRE)]
-    replaced = {
-        *map(plain_name, (*own, *variant.without)),
-        *(CUDA_PACKAGES if variant.cuda else ()),
-    }
-    replaced |= {"python"} if variant.python else set()
-    hashed = [line for line in listed.hashed if line.name not in own]
+
+    options = listed.options
+    if variant.prereleases:
+        options = [line for line in options if line != PRE]
+    if variant.prereleases == "true":
+        options.append(PRE)
+    replaced = set(map(plain_name, (*own, *variant.without)))
+    if variant.cuda:
+        replaced.update(CUDA_PACKAGES)
+    if variant.python:
+        replaced.add("python")
+    conda_specs = {n: s for n, s in sorted(listed.conda.items()) if plain_name(n) not in replaced}
+    hashed = [line for line in listed.hashed if name_of(line.requirement) not in own]
     return EnvironmentRequest(
         folder=folder,
         title=describe(variant),
@@ -175,14 +221,12 @@ def request_of(variant: Variant, folder: Path, with_pytest: bool) -> Environment
         python=variant.python or (">=3.6" if listed.conda else _OUR_PYTHON),
         cuda=variant.cuda,
         as_of=variant.as_of,
-        conda=tuple(package for _, package in sorted(variant.conda.items())),
-        conda_specs={
-            n: s for n, s in sorted(listed.conda.items()) if plain_name(n) not in replaced
-        },
+        conda=tuple(variant.conda[name] for name in sorted(variant.conda)),
+        conda_specs=conda_specs,
         requirements=tuple(sorted(requirements)),
         constraints=tuple(sorted(line for line in listed.constraints if name_of(line) not in own)),
         sources=tuple(sorted(listed.sources, key=lambda source: source.key)),
-        options=(*options, PRE) if variant.prereleases == "true" else tuple(options),
+        options=tuple(options),
         find_links=tuple(listed.find_links),
         override=variant.override,
         without=variant.without,
@@ -191,39 +235,10 @@ def request_of(variant: Variant, folder: Path, with_pytest: bool) -> Environment
     )
 
 
-def _read_files(variant: Variant, folder: Path, own: Collection[str]) -> RequirementsFile:
-    """Read the stack's requirements file and groups. Its own local packages join the sources."""
-    listed = RequirementsFile(folder)
-    path = folder / os.path.expanduser(variant.requirements or "")
-    if variant.requirements and is_yaml(path):
-        from repromatrix.environments.requirements import read_conda_file
-
-        read_conda_file(listed, path)
-    elif variant.requirements:
-        listed.read(path)
-    ours = [
-        SourcePackage(location=package.wanted, name=name, extras=package.extras)
-        for name, package in variant.packages.items()
-        if _is_source(package)
-    ]
-    listed.sources = [s for s in listed.sources if canonicalize_name(s.name or "") not in own]
-    listed.sources += ours
-    if variant.groups:
-        from repromatrix.environments.requirements import add_groups
-
-        add_groups(listed, variant.groups)
-    return listed
-
-
-def _is_source(package: Package) -> bool:
-    return is_git(package.wanted) or is_path(package.wanted)
-
-
 def describe(variant: Variant) -> str:
-    """A variant in a line, with no URL in it."""
-    axes = ", ".join(
-        f"{name} {'from git' if is_git(text) else text}"
-        for (kind, name), text in variant.keys.items()
-        if kind != "variable"
-    )
-    return f"{variant.stack}: {axes}" if axes else variant.stack
+    """Return a variant in one line, with no URL in it."""
+    axes = []
+    for (kind, name), text in variant.keys.items():
+        if kind != "variable":
+            axes.append(f"{name} from git" if is_git(text) else f"{name} {text}")
+    return f"{variant.stack}: {', '.join(axes)}" if axes else variant.stack
