@@ -11,7 +11,7 @@ from rich.console import Console
 
 from repromatrix.model import Divergence, Failure, Layer, LineDifference, Observed, Prediction
 from repromatrix.report import as_csv, as_json, junit, markdown, terminal
-from repromatrix.report.cell_view import CellView, facts_of, legend
+from repromatrix.report.cell_view import CellView, facts_of, legend, views_of
 from repromatrix.report.page import render
 from repromatrix.results import checks
 from repromatrix.results.table import load_table
@@ -34,7 +34,7 @@ def table_of(folder, result, expect="", **changes):
 
 
 def signs_in_legend(table):
-    return [entry.split()[0].rstrip(":") for entry in legend(table).split("; ") if entry]
+    return [entry.split()[0].rstrip(":") for entry in legend(views_of(table)).split("; ") if entry]
 
 
 @pytest.mark.parametrize(

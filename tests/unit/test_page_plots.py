@@ -1,8 +1,16 @@
-"""The points that the page plots, where a record has more steps than a plot has room for."""
+"""A record's error by step, as the page plots it and as `compare` lists it."""
+
+import json
+import re
 
 import numpy as np
+import pytest
 
+from repromatrix.report.page.render import render
 from repromatrix.report.plots import plot_points
+from repromatrix.results.table import load_table
+from repromatrix.store.series import append_record
+from support.stored_runs import StoredRun
 
 
 def test_thinning_keeps_the_first_crossing_each_spike_and_the_loudest_noise():
@@ -16,3 +24,56 @@ def test_thinning_keeps_the_first_crossing_each_spike_and_the_loudest_noise():
     crossings = [(step, error) for step, error, *_, is_past in points if is_past]
     assert crossings == [(303, 2e-4), (350, 0.5), (777, None)]
     assert points[-1] == (900, 0, 1e-4, 1e-6, False)
+
+
+def stored(folder, repeats_of):
+    """Store a cell for each name, with a repeat for each of its dictionaries of series."""
+    matrix = f"stacks: {{s: {{env: {{M: {list(repeats_of)}}}}}}}\n"
+    run = StoredRun(folder, matrix + "cases: {c: {run: c.py, tolerance: 0.01}}", lambda _: {})
+    rows = load_table(run.store, ["run0"]).rows
+    for row, repeats in zip(rows, repeats_of.values(), strict=True):
+        paths = [folder / f"{row.cell.id}.{number}" for number in range(len(repeats))]
+        for path, series in zip(paths, repeats, strict=True):
+            with path.open("wb") as file:
+                for name, values in series.items():
+                    for value in np.array(values):
+                        append_record(file, name, name, value.dtype.name, np.array(value))
+        result = row.result.model_copy(update={"repeat": len(repeats)})
+        run.store.add_result("run0", result, records=paths)
+    return run, [row.cell.id for row in rows]
+
+
+def test_the_record_that_crosses_first_is_plotted_first_with_the_cells_own_noise(tmp_path):
+    flat = {"quiet": [1.0, 1.0], "loss": [1.0, 1.0]}
+    moved = [flat | {"loss": [1.0, 2.0]}, flat | {"loss": [1.0, 2.002]}]
+    run, (reference, cell) = stored(tmp_path, {"a": [flat, flat], "b": moved})
+    page = render(load_table(run.store, ["run0"]))
+    cells = json.loads(page.partition('id="data">')[2].partition("</script>")[0])["cells"]
+    loss, quiet = cells[cell]["plots"]
+    assert (loss["name"], quiet["name"], loss["repeats"]) == ("loss", "quiet", 2)
+    assert loss["points"] == [[0, 0, 0.01, 0, False], [1, 1.0, 0.01, 0.001, True]]
+    assert "plots" not in cells[reference]
+
+
+def test_compare_keeps_both_ends_each_spike_and_both_sides_of_the_crossing(tmp_path):
+    spiky = np.ones(1000)
+    spiky[[123, 301, 302, 777]] = 1.001, 1.1, 1.5, 1.002
+    run, ids = stored(tmp_path, {"a": [{"loss": np.ones(1000)}], "b": [{"loss": spiky}]})
+    steps = set(map(int, re.findall(r"(?m)^(?:loss)? +(\d+) ", run.compare(*ids))))
+    assert {0, 123, 300, 301, 302, 777, 999} <= steps
+    assert len(steps) < 25
+
+
+@pytest.mark.parametrize(
+    ("repeats", "conclusion"),
+    [
+        ([{"x": [1.0]}], "Every record is identical."),
+        ([{"x": np.float32([1.001])}], "within tolerance. 'x' is float64 in A and float32 in B."),
+        ([{"x": [2.0]}, {"x": [3.0]}], "so this may be noise."),
+        ([{"x": [np.inf]}], "not finite in the same places."),
+        ([{"y": [1.0]}], "Incomparable"),
+    ],
+)
+def test_what_compare_concludes(tmp_path, repeats, conclusion):
+    run, ids = stored(tmp_path, {"a": [{"x": [1.0]}], "b": repeats})
+    assert conclusion in " ".join(run.compare(*ids).split())

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from typing import Any
 
 from repromatrix.report.as_json import Simulation, cell_document
 from repromatrix.report.words import tally
@@ -35,12 +36,10 @@ def render(table: Table) -> str:
     return text.getvalue()
 
 
-def _flat(table: Table, row: Row) -> dict[str, object]:
+def _flat(table: Table, row: Row) -> dict[str, Any]:
     cell = cell_document(table, row)
     cell["tests"] = tally(row.result.tests) if row.result.tests else {}
-    flat: dict[str, object] = {"run": table.run}
-    for name in _FIRST + _NEXT:
-        flat[name] = cell[name]
+    flat = {"run": table.run} | {name: cell[name] for name in _FIRST + _NEXT}
     for group in (*_NESTED, "axes", "metrics", "tests", "checks"):
         values = cell[group] or {}
         for name in _NESTED.get(group, values):

@@ -148,15 +148,11 @@ def cell_document(table: Table, row: Row) -> dict[str, Any]:
     fields = vars(row.cell) | vars(result) | vars(row)
     fields.update(
         expected=judgement.expected,
-        advice=row.advice,
         checks={check.name: check.passed for check in row.checks},
         change=table.latest_change(row),
         notes=list(filter(None, notes)),
-        tests=[],
+        tests=[vars(test) | {"message": test.evidence} for test in result.tests],
     )
-    for test in result.tests:
-        outcome = words.outcome_of(test)
-        fields["tests"].append(vars(test) | {"outcome": outcome, "message": test.evidence})
     if twin := row.on_cpu:
         verdict = twin.divergence.verdict if twin.divergence else None
         fields["on_cpu"] = vars(twin.result) | {"id": twin.cell.id, "verdict": verdict}

@@ -54,6 +54,7 @@ _TESTS_FAIL = "Tests fail"
 _MOST_TESTS, _MOST_OTHER_FAILURES = 6, 2
 
 Fact = tuple[str, str | None]  # a label, and its text if there is any
+Views = dict[str, "CellView"]  # by cell id
 
 
 class Rank(IntEnum):
@@ -86,11 +87,16 @@ class Mark(NamedTuple):
 
     @property
     def classes(self) -> str:
-        return words.sentences("mark", self.basis, self.tone, *self.flags)
+        return words.joined(["mark", self.basis, self.tone, *self.flags], " ")
 
     @property
     def is_failure(self) -> bool:
         return self.rank < Rank.UNKNOWN
+
+    @property
+    def urgency(self) -> tuple[bool, Rank]:
+        """Sorts what is unexpected first, and then the worst."""
+        return "unexpected" not in self.flags, self.rank
 
 
 _UNKNOWN = Mark(Rank.UNKNOWN, "unknown", "Unknown", "not run")
@@ -125,14 +131,13 @@ class CellView:
             self._say_flags()
             self.marks = [_NO_RESULT[row.result.status]._replace(why=row.result.evidence)]
         self.mark = self.marks[0]
-        self.outcome = " ".join(filter(None, self._words))
+        self.outcome = words.joined(self._words, " ")
         self.text = f"! {self.outcome}" if row.is_unexpected else self.outcome
 
     def _say(self, in_text: str, on_page: str = "", sign: str = "") -> None:
         self._words.append(in_text)
+        self._small_print.append(on_page)
         self.signs.add(sign)
-        if on_page:
-            self._small_print.append(on_page)
 
     def _flag(self, name: str, in_text: str, on_page: str) -> None:
         self._say(in_text, on_page, name)
@@ -169,7 +174,7 @@ class CellView:
             self._say_tests()
         self._say_flags()
 
-        small, flags = ", ".join(["measured", *self._small_print]), tuple(self._flags)
+        small, flags = words.joined(["measured", *self._small_print]), tuple(self._flags)
         passed = Mark(Rank.PASS, "measured", "Passes", small, tone="good", flags=flags)
         return [self._failed(check, passed) for check in problems.values()] or [passed]
 
@@ -183,7 +188,7 @@ class CellView:
             rank=Rank.MEASURED_FAILURE,
             text=_TESTS_FAIL if has_failed and row.result.only_tests_failed else text,
             why=why,
-            advice=row.advice,
+            advice=row.result.advice,
             tone="bad" if has_failed else "warn",
         )
 
@@ -231,7 +236,8 @@ class CellView:
         self.signs.add(simulation.outcome)
         self._say_flags()
         simulated = _simulated_mark(simulation)._replace(
-            small=", ".join(self._small_print), flags=("unexpected",) if row.is_unexpected else ()
+            small=words.joined(self._small_print),
+            flags=("unexpected",) if row.is_unexpected else (),
         )
         worst, *others = marks
         if is_open and worst.is_failure:
@@ -292,7 +298,7 @@ def mark_elsewhere(row: Row, place: str) -> Mark:
         why = "That says little about this hardware."
         return Mark(Rank.PASS_ELSEWHERE, "unknown", f"Passes {place}", small, why)
     verb = "Diverges" if row.failure == "diverged" else "Fails"
-    text, why = f"{verb} {place}", ": ".join(filter(None, [there.text, there.why]))
+    text, why = f"{verb} {place}", words.joined([there.text, there.why], ": ")
     return Mark(Rank.FAILURE_ELSEWHERE, "unknown", text, small, why, there.advice, there.tone)
 
 
@@ -336,10 +342,14 @@ def simulation_disagreement(row: Row) -> str | None:
     )
 
 
-def legend(table: Table) -> str:
+def views_of(table: Table) -> Views:
+    return {row.cell.id: CellView(row) for row in table.rows}
+
+
+def legend(views: Views) -> str:
     signs = set()
-    for row in table.rows:
-        signs |= CellView(row).signs
+    for view in views.values():
+        signs |= view.signs
     return "; ".join(text for sign, text in _LEGEND.items() if sign in signs)
 
 
@@ -347,10 +357,9 @@ def cells_to_look_at(table: Table) -> Iterator[tuple[str, Row]]:
     """Yield a heading for every unexpected cell, and for other trouble one for each reason."""
     alike: dict[tuple[str, str | None], list[Row]] = {}  # by heading and reason
     for row in table.rows:
-        if row.is_unexpected:
-            yield one_line(f"{row.cell.id}: {CellView(row).text}, {row.judgement.surprise}"), row
-        elif is_mispredicted(row):
-            yield f"{row.cell.id}: {CellView(row).text}, as expected but not as predicted", row
+        if row.is_unexpected or is_mispredicted(row):
+            why = row.judgement.surprise or "as expected but not as predicted"
+            yield one_line(f"{row.cell.id}: {CellView(row).text}, {why}"), row
         elif reason := simulation_disagreement(row):
             alike.setdefault((f"{CellView(row).text}, not as predicted", reason), []).append(row)
         elif row.result.status in _NO_RESULT:
@@ -416,7 +425,7 @@ def _measured_facts(row: Row) -> Iterator[Fact]:
     yield "tests", words.tally_text(result.tests)
     if divergence and divergence.detail:
         yield "reference", divergence.reference
-    yield "try", row.advice
+    yield "try", row.result.advice
 
 
 def _other_failures(result: Result, failed: list[PytestResult]) -> list[str]:

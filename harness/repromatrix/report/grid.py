@@ -1,12 +1,12 @@
 """A case's cells as a grid, and a pytest case's tests as a second grid against those cells."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from more_itertools import map_reduce
 
-from repromatrix.report.words import outcome_of, tally_text
+from repromatrix.report.words import tally_text
 from repromatrix.results.table import Row, Table
 from repromatrix.util.text import count, one_line
 
@@ -58,6 +58,7 @@ class Grid:
         self.rows: list[Row] = []
         for line in self.lines:
             self.rows += line.cells.values()
+        self.is_suite = any(row.result.tests for row in rows)
 
         stacks = map_reduce(self.lines, lambda line: line.stack)
         keys = sorted(_telling_keys(stacks.values()), key=lambda key: key in rows[0].cell.params)
@@ -130,7 +131,7 @@ def _count_distinct(lines: list[Line], keys: Collection[str]) -> int:
 
 
 class SuiteGrid:
-    """A pytest case's tests against its cells. It is empty for any other case."""
+    """A pytest case's tests against its cells."""
 
     def __init__(self, grid: Grid, most_apart: int = 0) -> None:
         """Among more than `most_apart` cells, those with the same outcomes share a column."""
@@ -140,18 +141,15 @@ class SuiteGrid:
         for row in self.rows:
             ids |= {test.id: None for test in row.result.tests}
 
-        self.columns: list[list[str]] = []  # the ids of each one's cells
-        by_column: list[Outcomes] = []
+        columns: dict[tuple[Outcomes, str], list[str]] = {}
         for row in self.rows:
-            outcomes = _outcomes_in(row, ids)
-            if len(self.rows) > most_apart and outcomes in by_column:
-                self.columns[by_column.index(outcomes)].append(row.cell.id)
-            else:
-                self.columns.append([row.cell.id])
-                by_column.append(outcomes)
+            apart = row.cell.id if len(self.rows) <= most_apart else ""
+            columns.setdefault((_outcomes_in(row, ids), apart), []).append(row.cell.id)
+        self.columns = list(columns.values())  # the ids of each one's cells
 
         self.tests_by_outcomes: dict[Outcomes, list[str]] = {}
-        for test_id, outcomes in zip(ids, zip(*by_column, strict=True), strict=True):
+        by_test = zip(*(outcomes for outcomes, _ in columns), strict=True)
+        for test_id, outcomes in zip(ids, by_test, strict=True):
             self.tests_by_outcomes.setdefault(outcomes, []).append(test_id)
 
 
@@ -171,12 +169,12 @@ def _suite_labels(grid: Grid) -> dict[str, str]:
         for target, row in line.cells.items():
             if row.result.tests:
                 pairs[row.cell.id] = [*labels, ("on", target)]
-    shared = shared_pairs(pairs.values()) if pairs else set()
+    shared = shared_pairs(pairs.values())
     return {cell: spell(own, shared) for cell, own in pairs.items()}
 
 
 def _outcomes_in(row: Row, ids: Iterable[str]) -> Outcomes:
-    own: dict[str, str] = {test.id: outcome_of(test) for test in row.result.tests}
+    own: dict[str, str] = {test.id: test.outcome for test in row.result.tests}
     outcomes = []
     for test_id in ids:
         if test_id in own:
@@ -187,70 +185,58 @@ def _outcomes_in(row: Row, ids: Iterable[str]) -> Outcomes:
     return tuple(outcomes)
 
 
-@dataclass
 class DifferingTests:
-    """As much of a suite's grid as the terminal and Markdown show."""
+    """As much of a suite's grid as the terminal and Markdown show: the tests that differ."""
 
-    summary: str
-    headers: list[str] = field(default_factory=list)
-    lines: list[tuple[str, Outcomes]] = field(default_factory=list)  # each with its label
-    captions: list[str] = field(default_factory=list)
+    def __init__(self, suite: SuiteGrid, most_lines: int) -> None:
+        groups, differing = {}, set()
+        for outcomes in sorted(filter(differ, suite.tests_by_outcomes), key=none_fail):
+            groups[outcomes] = suite.tests_by_outcomes[outcomes]
+            differing.update(groups[outcomes])
+        self.lines: list[tuple[str, Outcomes]] = []  # each with its label
+        hidden_tests = self._choose_lines(groups, most_lines)
+
+        same = tally_text(test for test in suite.rows[0].result.tests if test.id not in differing)
+        total = sum(map(len, suite.tests_by_outcomes.values()))
+        self.summary = f"Tests that differ between cells: {len(differing):,} of {total:,}."
+        if not differing:
+            self.summary = f"Tests{', alike in every cell' if suite.rows[1:] else ''}: {same}."
+        elif same:
+            self.summary += f" The others: {same}."
+
+        self.headers = []
+        for cells in suite.columns[:_MOST_COLUMNS]:
+            names = [suite.labels[cell] for cell in cells[:_MOST_CELLS_NAMED]]
+            if others := len(cells) - len(names):
+                names.append(f"and {count(others, 'more cell')}")
+            self.headers.append("; ".join(names))
+
+        self.captions = _skip_reasons(suite.rows, differing)
+        hidden = {"test": hidden_tests, "cell": sum(map(len, suite.columns[_MOST_COLUMNS:]))}
+        if more := " and ".join(count(number, noun) for noun, number in hidden.items() if number):
+            self.captions.append(f"Not shown: {more}. `report --json` has them all.")
+
+    def _choose_lines(self, groups: dict[Outcomes, list[str]], most: int) -> int:
+        """Name some tests of each group that did the same. Return how many no line stands for."""
+        # Each group gets the same share of the lines, so that a large one cannot hide a small one.
+        share, hidden = most, 0
+        while share > 2 and sum(min(len(tests), share) for tests in groups.values()) > most:
+            share -= 1
+        for outcomes, tests in groups.items():
+            if len(self.lines) >= most:
+                hidden += len(tests)
+                continue
+            named = tests if len(tests) <= share else tests[: min(share - 1, _MOST_EXAMPLES)]
+            labels = list(map(_shortened, named))
+            if others := len(tests) - len(named):
+                labels.append(f"and {others:,} more like it")
+            self.lines += [(label, outcomes[:_MOST_COLUMNS]) for label in labels]
+        return hidden
 
 
-def differing_tests(grid: Grid, most_lines: int) -> DifferingTests | None:
-    """Return None if no cell of the case has tests."""
-    suite = SuiteGrid(grid)
-    if not suite.rows:
-        return None
-    groups, differing = [], set()
-    for outcomes in sorted(filter(differ, suite.tests_by_outcomes), key=none_fail):
-        groups.append((outcomes[:_MOST_COLUMNS], suite.tests_by_outcomes[outcomes]))
-        differing.update(suite.tests_by_outcomes[outcomes])
-    same = tally_text(test for test in suite.rows[0].result.tests if test.id not in differing)
-    if not differing:
-        return DifferingTests(f"Tests{', alike in every cell' if suite.rows[1:] else ''}: {same}.")
-
-    total = sum(map(len, suite.tests_by_outcomes.values()))
-    shown = DifferingTests(f"Tests that differ between cells: {len(differing):,} of {total:,}.")
-    if same:
-        shown.summary += f" The others: {same}."
-    for cells in suite.columns[:_MOST_COLUMNS]:
-        names = [suite.labels[cell] for cell in cells[:_MOST_CELLS_NAMED]]
-        if others := len(cells) - len(names):
-            names.append(f"and {count(others, 'more cell')}")
-        shown.headers.append("; ".join(names))
-    shown.lines, hidden_tests = _example_lines(groups, most_lines)
-    shown.captions = _skip_reasons(suite.rows, differing)
-
-    hidden = {"test": hidden_tests, "cell": sum(map(len, suite.columns[_MOST_COLUMNS:]))}
-    if more := " and ".join(count(number, noun) for noun, number in hidden.items() if number):
-        shown.captions.append(f"Not shown: {more}. `report --json` has them all.")
-    return shown
-
-
-def _example_lines(
-    groups: Sequence[tuple[Outcomes, list[str]]], most: int
-) -> tuple[list[tuple[str, Outcomes]], int]:
-    """Return lines for groups of tests that did the same, and how many tests none stands for."""
-    # Each group gets the same share of the lines, so that a large one cannot hide a small one.
-    share = most
-    while share > 2 and sum(min(len(tests), share) for _, tests in groups) > most:
-        share -= 1
-    lines: list[tuple[str, Outcomes]] = []
-    hidden = 0
-    for outcomes, tests in groups:
-        if len(lines) >= most:
-            hidden += len(tests)
-            continue
-        named = tests if len(tests) <= share else tests[: min(share - 1, _MOST_EXAMPLES)]
-        for test_id in named:
-            label = one_line(test_id)
-            if len(label) > _LONGEST_ID:
-                label = f"{label[: _LONGEST_ID - 43]}...{label[-40:]}"
-            lines.append((label, outcomes))
-        if others := len(tests) - len(named):
-            lines.append((f"and {others:,} more like it", outcomes))
-    return lines, hidden
+def _shortened(test_id: str) -> str:
+    text = one_line(test_id)
+    return text if len(text) <= _LONGEST_ID else f"{text[: _LONGEST_ID - 43]}...{text[-40:]}"
 
 
 def _skip_reasons(rows: list[Row], differing: set[str]) -> list[str]:

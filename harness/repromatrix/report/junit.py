@@ -6,7 +6,7 @@ from xml.etree import ElementTree as xml
 
 from repromatrix.report.cell_view import CellView, facts_of
 from repromatrix.report.grid import place_of, rows_by_case
-from repromatrix.report.words import outcome_of, tally_text
+from repromatrix.report.words import joined, tally_text
 from repromatrix.results.table import Row, Table
 from repromatrix.util.text import one_line
 
@@ -60,19 +60,16 @@ def _test_case(table: Table, row: Row, strict: bool) -> xml.Element:
 
     if verdict := _verdict(row, view):
         tag, message = verdict
-        if evidence := (row.simulation or result).evidence:
-            message += f": {evidence}"
-        kind = result.cause or result.status
-        outcome = xml.SubElement(element, tag, type=kind, message=one_line(message))
+        message = one_line(joined([message, (row.simulation or result).evidence], ": "))
+        outcome = xml.SubElement(element, tag, type=result.cause or result.status, message=message)
         outcome.text = "\n".join(f"{label}: {text}" for label, text in facts_of(table, row))
 
     output = [view.outcome] if properties else []  # or it would look like a fresh measurement
     if result.tests:
         output.append(tally_text(result.tests))
     for test in result.tests:
-        if outcome_of(test) != "passed":
-            line = f"{outcome_of(test)} {test.id}"
-            output.append(f"{line}: {test.evidence}" if test.evidence else line)
+        if test.outcome != "passed":
+            output.append(joined([f"{test.outcome} {test.id}", test.evidence], ": "))
     if output:
         xml.SubElement(element, "system-out").text = "\n".join(map(one_line, output))
     return element

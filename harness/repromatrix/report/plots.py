@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from repromatrix.compare.judge import TraceJudge
-from repromatrix.compare.records import SeriesError, Tolerance, series_errors
+from repromatrix.compare.records import SeriesError, series_errors
 from repromatrix.compare.trace.jumps import JUMP, Point
+from repromatrix.results.side_by_side import noise_between
 from repromatrix.results.table import Row, Table
-from repromatrix.store.records import Numbers, Records, read_stored
+from repromatrix.store.records import Records, read_stored
+from repromatrix.store.series import Numbers
 
 # What keeps a page of 10,000 cells quick to load.
 _MOST_RECORDS, _MOST_STEPS, _ALL_STEPS = 6, 200, 400_000
@@ -101,15 +103,6 @@ def plot_points(steps: Numbers, noise: Numbers, most: int) -> list[tuple[Any, ..
         step, *sizes, is_past = steps[["step", "rel_l2", "tolerance", "past"]][at].item()
         points.append((step, *map(_rounded, [*sizes, loudest[at // stride]]), is_past))
     return points
-
-
-def noise_between(repeats: Sequence[Records], tolerance: Tolerance) -> dict[tuple[str, int], float]:
-    worst: dict[tuple[str, int], float] = {}
-    for repeat in repeats[1:]:
-        for error in series_errors(repeat, repeats[0], tolerance):
-            for step, rel_l2 in error.steps[["step", "rel_l2"]].tolist():
-                worst[error.label, step] = max(worst.get((error.label, step), 0.0), rel_l2)
-    return worst
 
 
 def _rounded(size: float) -> float | None:

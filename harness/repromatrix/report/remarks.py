@@ -82,7 +82,7 @@ def _outputs(table: Table) -> Iterator[Remark]:
 def _gpus(table: Table) -> Iterator[Remark]:
     on_gpu = [row for row in table.rows if table.plan.targets[row.cell.target].gpu]
     reasons = Counter(row.result.evidence for row in on_gpu if row.result.status == "not-run")
-    why = "; ".join(str(reason) for reason, _ in reasons.most_common(3))
+    why = words.joined(dict(reasons.most_common(3)), "; ")
     where = " on a real card" if any(row.simulation for row in on_gpu) else ""
     if on_gpu and not any(row.is_measured for row in on_gpu):
         yield "headline", f"No GPU cell ran{where}{': ' if why else ''}{why}."
@@ -98,44 +98,30 @@ def _surprises(table: Table) -> Iterator[Remark]:
     elif measured:
         yield "headline", f"As expected: {'all' if len(measured) > 1 else 'the'} {cells}."
 
-    outcomes: Counter[str] = Counter()
-    unexpected = disputed = 0
-    for row in table.rows:
-        if row.simulation:
-            outcomes[words.simulated_word(row.simulation)] += 1
-            unexpected += row.is_unexpected
-            disputed += row.simulation_disagrees
+    outcomes = Counter(words.simulated_word(row.simulation) for row in table.rows if row.simulation)
     if not outcomes:
         return
     if not measured:
         yield "headline", "Nothing was measured."
     yield "headline", f"Simulated, and not measured: {_totals(outcomes)}."
-    if unexpected:
+    if unexpected := sum(row.is_unexpected for row in table.rows if row.simulation):
         cells = count(outcomes.total(), "simulated cell")
         yield "alarm", f"Not as expected: {unexpected:,} of the {cells}."
-    if disputed:
+    if disputed := sum(row.simulation_disagrees for row in table.rows):
         yield "detail", f"Simulation and prediction disagree in {count(disputed, 'cell')}."
 
 
 def _unmeasured(table: Table) -> Iterator[Remark]:
-    predicted: Counter[str] = Counter()
-    expected = reused = mispredicted = 0
-    for row in table.rows:
-        if row.result.status == "not-run" and row.expectation:
-            expected += 1
-        if prediction := only_predicted(row):
-            predicted[words.predicted_word(prediction)] += 1
-        if row.result.reused_from:
-            reused += 1
-        mispredicted += is_mispredicted(row)
-    if expected:
+    rows = table.rows
+    if expected := sum(row.result.status == "not-run" for row in rows if row.expectation):
         yield "detail", f"Expected to fail, and not measured: {count(expected, 'cell')}."
-    if predicted:
+    predictions = filter(None, map(only_predicted, rows))
+    if predicted := Counter(map(words.predicted_word, predictions)):
         yield "detail", f"Predicted, and not measured: {_totals(predicted)}."
-    if reused:
+    if reused := sum(bool(row.result.reused_from) for row in rows):
         yield "detail", f"Reused from earlier runs, and not run again: {count(reused, 'cell')}."
-    if mispredicted:
-        yield "detail", f"Measurement and prediction disagree in {count(mispredicted, 'cell')}."
+    if wrong := sum(map(is_mispredicted, rows)):
+        yield "detail", f"Measurement and prediction disagree in {count(wrong, 'cell')}."
 
 
 def _totals(outcomes: Counter[str]) -> str:
@@ -150,7 +136,7 @@ def _next_steps(table: Table) -> Iterator[Remark]:
             card = table.plan.targets[row.cell.target].gpu
             if card and gpus.capability_of(card) is not None:
                 possible += 1
-    if possible and not (last.options and last.options.simulate):
+    if possible and not last.options.simulate:
         yield "command", f"To simulate {count(possible, 'GPU cell')}: {simulating_command(last)}"
     for gap in table.gaps:
         yield "alarm", f"Incomplete: {gap}."
@@ -161,11 +147,11 @@ def provenance(table: Table) -> str:
     started = table.shards[0].started[:16].replace("T", " ")
     text = f"Run {table.run}, started {started} UTC."
     seen = [row.result.observed for row in table.rows if row.is_measured]
-    cpus = ", ".join(unique_everseen(host.cpu for host in seen if host.cpu))
-    cards = ", ".join(unique_everseen(f"{h.gpu} with driver {h.driver}" for h in seen if h.gpu))
+    cpus = words.joined(host.cpu for host in seen)
+    cards = words.joined(f"{host.gpu} with driver {host.driver}" for host in seen if host.gpu)
     if seen:
         text += f" CPU: {cpus}. GPU: {cards or 'none'}."
-    if backends := ", ".join(unique_everseen(host.backend for host in seen if host.backend)):
+    if backends := words.joined(host.backend for host in seen):
         text += f" Backend: {backends}."
     return one_line(text)
 

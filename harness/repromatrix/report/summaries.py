@@ -263,7 +263,8 @@ def case_notes(rows: Sequence[Row]) -> Iterator[str]:
 
 def _known_failure_note(row: Row) -> str:
     measured = f"Measured, as expected: {_with_title(str(row.failure))}."
-    return words.sentences(measured, row.judgement.note, f"Try: {row.advice}" if row.advice else "")
+    advice = f"Try: {row.result.advice}" if row.result.advice else None
+    return words.sentences(measured, row.judgement.note, advice)
 
 
 def _about_entry(entry: Expectation, rows: Sequence[Row]) -> Iterator[str | None]:
@@ -277,15 +278,10 @@ def _about_entry(entry: Expectation, rows: Sequence[Row]) -> Iterator[str | None
     if any(map(simulation_cannot_tell, rows)):
         yield "A simulation cannot tell this."
 
-    predicted, on_cpu = [], []
-    for row in rows:
-        if row.prediction and row.prediction.outcome != "unknown":
-            predicted.append(words.predicted_word(row.prediction))
-        if row.on_cpu:
-            on_cpu.append(short_outcome(row.on_cpu))
-    if predicted:
+    predictions = [row.prediction for row in rows if row.prediction]
+    if predicted := [words.predicted_word(p) for p in predictions if p.outcome != "unknown"]:
         yield f"Predicted: {words.series(predicted)}."
-    if on_cpu:
+    if on_cpu := [short_outcome(row.on_cpu) for row in rows if row.on_cpu]:
         yield f"The same stack on a CPU: {words.series(on_cpu)}."
 
 

@@ -16,7 +16,7 @@ from repromatrix.report.grid import (
     ABSENT,
     DifferingTests,
     Grid,
-    differing_tests,
+    SuiteGrid,
     grids,
     place_of,
 )
@@ -44,24 +44,25 @@ _BLANK = ("", "")
 
 
 def show(table: Table, console: Console) -> None:
-    summary_of = summaries(table)
+    views, summary_of = cell_view.views_of(table), summaries(table)
     for grid in grids(table):
         case = grid.case
         title = f"  {one_line(case.title)}" if case.title else ""
         console.print(Text.assemble((case.name, "bold"), title))
         _indent(console, summary_of[case.name].text)
         console.print()
-        _show_grid(console, grid)
+        _show_grid(console, grid, views)
         for caption in (*grid.captions, *case_notes(grid.rows), one_line(case.source or "")):
             _indent(console, caption, "dim")
         console.print()
-        if tests := differing_tests(grid, _MOST_TESTS):
+        if grid.is_suite:
+            tests = DifferingTests(SuiteGrid(grid), _MOST_TESTS)
             _indent(console, tests.summary)
             if tests.lines:
                 _show_tests(console, tests)
             console.print()
 
-    if legend := cell_view.legend(table):
+    if legend := cell_view.legend(views):
         console.print(Text(legend, "dim"), end="\n\n")
     for heading, row in cell_view.cells_to_look_at(table):
         console.print(Text(heading, "bold red"))
@@ -94,8 +95,10 @@ def _show_fact(console: Console, label: str, text: str) -> None:
         label = ""
 
 
-def _styled_cell(row: Row) -> Styled:
-    view = cell_view.CellView(row)
+def _styled_cell(row: Row | None, views: cell_view.Views) -> Styled:
+    if row is None:
+        return _BLANK
+    view = views[row.cell.id]
     if row.is_unexpected:
         return view.text, "bold red"
     if row.result.status == "error":
@@ -105,25 +108,12 @@ def _styled_cell(row: Row) -> Styled:
     return view.text, "dim" if view.mark.basis == "unknown" else "italic"
 
 
-def _show_grid(console: Console, grid: Grid) -> None:
-    """Print blocks that fit the width, each with as many target columns as possible."""
-    cells = {row.cell.id: _styled_cell(row) for row in grid.rows}
-    widths = {target: len(target) + _GAP for target in grid.targets}
-    for row in grid.rows:
-        text, _ = cells[row.cell.id]
-        widths[row.cell.target] = max(widths[row.cell.target], cell_len(text) + _GAP)
-    room = console.width
-    for column in zip(grid.headers, *(line.labels for line in grid.lines), strict=True):
-        room -= max(map(cell_len, column)) + _GAP
-
-    blocks = constrained_batches(widths, max(room, 1), get_len=widths.__getitem__, strict=False)
-    for targets in blocks:
-        block = [_styled(grid.headers, "cyan") + _styled(targets, "bold")]
-        for line in grid.lines:
-            own = [cells[line.cells[t].cell.id] if t in line.cells else _BLANK for t in targets]
-            if set(own) != {_BLANK}:
-                block.append(_styled(line.labels, "") + own)
-        _show_block(console, block, len(grid.headers))
+def _show_grid(console: Console, grid: Grid, views: cell_view.Views) -> None:
+    rows = [_styled(grid.headers, "cyan") + _styled(grid.targets, "bold")]
+    for line in grid.lines:
+        cells = [_styled_cell(line.cells.get(target), views) for target in grid.targets]
+        rows.append(_styled(line.labels, "") + cells)
+    _show_table(console, rows, len(grid.headers), console.width)
 
 
 def _styled(texts: Iterable[str], style: str) -> list[Styled]:
@@ -148,7 +138,7 @@ def _show_tests(console: Console, tests: DifferingTests) -> None:
         file, _, name = label.partition("::")
         if name and longest > for_ids:  # name each file once, above its tests
             if file != last_file:
-                rows.append([(file, "dim")] + [_BLANK] * len(headers))
+                rows.append(_styled([file] + [""] * len(headers), "dim"))
             label = f"  {name}"
         last_file = file if name else None
         rows.append([(label, "")])
@@ -157,41 +147,56 @@ def _show_tests(console: Console, tests: DifferingTests) -> None:
             rows[-1].append((sign if uses_signs else outcome, style))
             used.add(outcome)
 
-    per_block = len(headers)
+    _show_table(console, rows, 1, for_ids + _GAP)
     if uses_signs:
-        per_block = max(room // (2 + _GAP), 1)
         signs = [f"{sign} {outcome}" for outcome, (_, sign) in _OUTCOMES.items() if outcome in used]
         key.insert(0, "   ".join(signs))
-    for start in range(1, len(headers) + 1, per_block):
-        _show_block(console, [[row[0], *row[start : start + per_block]] for row in rows], 1)
     for caption in key + tests.captions:
         _indent(console, caption, "dim")
 
 
-def _show_block(console: Console, rows: list[list[Styled]], label_count: int) -> None:
+def _show_table(console: Console, rows: list[list[Styled]], labels: int, for_labels: int) -> None:
+    """Print blocks that fit the width. Each repeats the first columns, which are `labels`."""
+    widths = _widths(rows)
+    room = max(console.width - min(sum(widths[:labels]), for_labels), 1)
+    start = labels
+    for batch in constrained_batches(widths[labels:], room, get_len=int, strict=False):
+        columns = slice(start, start + len(batch))
+        block = [row[:labels] + row[columns] for row in rows if set(row[columns]) != {_BLANK}]
+        _show_block(console, block, labels)
+        start = columns.stop
+
+
+def _show_block(console: Console, rows: list[list[Styled]], labels: int) -> None:
     """Lay the columns out here, since rich's own table takes half a millisecond for each line."""
-    widths = []
-    for column in zip(*rows, strict=True):
-        widths.append(max(cell_len(text) for text, _ in column))
+    widths = _widths(rows)
     # The widest labels are folded until the block fits. A result is never cut.
-    for _ in range(sum(widths) + _GAP * len(widths) - console.width):
-        widest = widths.index(max(widths[:label_count]))
-        if widths[widest] > _NARROWEST:
+    for _ in range(sum(widths) - console.width):
+        widest = widths.index(max(widths[:labels]))
+        if widths[widest] > _NARROWEST + _GAP:
             widths[widest] -= 1
 
     dash = "-" if console.options.ascii_only else "─"
-    rule = " " * _GAP + dash * (sum(widths) + _GAP * (len(widths) - 1))
+    rule = " " * _GAP + dash * (sum(widths) - _GAP)
     segments = []
     for row in rows:
         folded = []
         for (text, _), width in zip(row, widths, strict=True):
-            folded.append([text] if cell_len(text) <= width else chop_cells(text, width))
+            fits = cell_len(text) + _GAP <= width
+            folded.append([text] if fits else chop_cells(text, width - _GAP))
         for texts in zip_longest(*folded, fillvalue=""):
             for text, (_, style), width in zip(texts, row, widths, strict=True):
-                segments.append(
-                    Segment(" " * _GAP + set_cell_size(text, width), Style.parse(style))
-                )
+                padded = set_cell_size(" " * _GAP + text, width)
+                segments.append(Segment(padded, Style.parse(style)))
             segments.append(Segment.line())
         if row is rows[0]:
             segments += [Segment(rule, Style(dim=True)), Segment.line()]
     console.print(Segments(segments), crop=False)
+
+
+def _widths(rows: list[list[Styled]]) -> list[int]:
+    """Return each column's width, with the gap before it."""
+    widths = []
+    for column in zip(*rows, strict=True):
+        widths.append(max(cell_len(text) for text, _ in column) + _GAP)
+    return widths

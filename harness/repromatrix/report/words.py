@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import get_args
 
-from more_itertools import unique_everseen
-
 from repromatrix.causes.rules import cause_descriptions
 from repromatrix.model import (
     Change,
@@ -27,11 +25,6 @@ READ_VALUES = "The script read values that were not computed, so a real run may 
 _TITLES = {"diverged": "Numbers diverge", "flaky": "Flaky"}
 # A prediction is about loading kernels, and "compatible" would promise that the case works.
 _PREDICTIONS = {"compatible": "kernels load", "jit": "kernels compile first"}
-_OUTCOME_OF_STATUS: dict[str, PytestOutcome] = {
-    "pass": "passed",
-    "fail": "failed",
-    "skip": "skipped",
-}
 _BUILTIN_KEYS = {
     "python": "Python",
     "cuda": "CUDA",
@@ -48,14 +41,18 @@ _DAY_BOUNDS = {">=": "{} or later", "<=": "{} or earlier"}
 _NUMBER_BOUNDS = {">=": "{} or more", "<=": "{} or less"}
 
 
+def joined(parts: Iterable[str | None], separator: str = ", ") -> str:
+    """Join the distinct parts that are not empty."""
+    return separator.join(filter(None, dict.fromkeys(parts)))
+
+
 def sentences(*parts: str | None) -> str:
-    """Join the parts that are not empty, on one line."""
-    return one_line(" ".join(filter(None, parts)))
+    return one_line(joined(parts, " "))
 
 
 def series(words: Iterable[str], conjunction: str = "or") -> str:
     """Join distinct words as in `a, b or c`."""
-    *others, last = unique_everseen(words)
+    *others, last = dict.fromkeys(words)
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
@@ -102,12 +99,8 @@ def peak_by_card(simulation: Simulation) -> str | None:
     return ", ".join(f"{format_size(peak)} on card {card}" for card, peak in enumerate(peaks))
 
 
-def outcome_of(test: PytestResult) -> PytestOutcome:
-    return test.outcome or _OUTCOME_OF_STATUS[test.status]
-
-
 def tally(tests: Iterable[PytestResult]) -> dict[str, int]:
-    found = Counter(map(outcome_of, tests))
+    found = Counter(test.outcome for test in tests)
     return {outcome: found[outcome] for outcome in get_args(PytestOutcome)}
 
 
@@ -131,7 +124,7 @@ def ignored_text(kinds: Iterable[str]) -> str:
 
 
 def change_text(change: Change) -> str:
-    outcomes = " → ".join(unique_everseen([change.before, change.after]))
+    outcomes = joined([change.before, change.after], " → ")
     text = f"{change.kind.replace('-', ' ')} ({outcomes})."
     if change.failing_tests:
         text += f" Now failing: {list_some(change.failing_tests)}."

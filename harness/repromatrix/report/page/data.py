@@ -1,15 +1,14 @@
 """What the page's script needs: each cell's details, the suites, and the answers for any GPU."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from repromatrix.report import words
 from repromatrix.report.as_json import cell_document
-from repromatrix.report.cell_view import Mark, Rank
+from repromatrix.report.cell_view import Mark, Rank, Views
 from repromatrix.report.grid import Grid, SuiteGrid, differ, none_fail
 from repromatrix.report.page.document import Interned, is_link
-from repromatrix.report.page.hardware import Choices, HardwareAnswers
+from repromatrix.report.page.hardware import HardwareAnswers
 from repromatrix.results.table import Row, Table
 from repromatrix.util.text import one_line, printable
 
@@ -20,9 +19,7 @@ _MOST_SUITE_COLUMNS = 16
 _PLOTTED = ("within", "diverged", "incomparable")
 
 
-def page_data(
-    table: Table, grids: list[Grid], marks: Mapping[str, Sequence[Mark]], choices: Choices | None
-) -> dict[str, Any]:
+def page_data(table: Table, grids: list[Grid], views: Views) -> dict[str, Any]:
     all_marks: Interned[Mark] = Interned()
     packages: Interned[tuple[tuple[str, str], ...]] = Interned()
     plots = _plots(table)
@@ -36,7 +33,7 @@ def page_data(
         cell.update(
             packages=packages.index(tuple(cell["observed"].pop("packages").items())),
             observed=_without_blanks(cell["observed"]),
-            marks=list(map(all_marks.index, marks[row.cell.id])),
+            marks=list(map(all_marks.index, views[row.cell.id].marks)),
             tests=words.tally_text(row.result.tests),
             surprise=row.judgement.surprise,
             history=[f"{c.started[:10]}: {words.change_text(c)}" for c in row.changes],
@@ -51,8 +48,10 @@ def page_data(
     cases = {}
     for grid in grids:
         source = grid.case.source if is_link(grid.case.source) else None
-        cases[grid.case.name] = {"title": grid.case.title, "source": source, "suite": _suite(grid)}
-    hardware = HardwareAnswers(table, choices, all_marks).data() if choices else None
+        suite = _suite(grid) if grid.is_suite else None
+        cases[grid.case.name] = {"title": grid.case.title, "source": source, "suite": suite}
+    has_gpu = any(table.plan.targets[row.cell.target].gpu for row in table.rows)
+    hardware = HardwareAnswers(table, all_marks).data() if has_gpu else None
     return {
         "cells": cells,
         "cases": cases,
@@ -66,7 +65,7 @@ def page_data(
 
 
 def _mark_data(mark: Mark) -> dict[str, Any]:
-    return _without_blanks(mark._asdict() | {"classes": mark.classes, "flags": None, "tone": None})
+    return _without_blanks(mark._asdict() | {"classes": mark.classes})
 
 
 def _without_blanks(fields: dict[str, Any]) -> dict[str, Any]:
@@ -109,11 +108,9 @@ def _log_tail(path: Path, room: int) -> str | None:
     return f"[the first {skipped:,} bytes are only in the log file]\n{text}" if skipped else text
 
 
-def _suite(grid: Grid) -> dict[str, Any] | None:
+def _suite(grid: Grid) -> dict[str, Any]:
     """Pack a suite's grid. A pattern is the outcomes, by column, that some tests share."""
     suite = SuiteGrid(grid, _MOST_SUITE_COLUMNS)
-    if not suite.rows:
-        return None
     # Those that differ, then those that fail; and rare before common, which would hide them.
     tests_with = suite.tests_by_outcomes
     patterns = sorted(tests_with, key=lambda p: (not differ(p), none_fail(p), len(tests_with[p])))

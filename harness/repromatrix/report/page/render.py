@@ -1,7 +1,6 @@
 """The results page. Its grids are markup, and what is a click away is embedded JSON."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,11 +9,10 @@ from more_itertools import map_reduce, unique_everseen
 from repromatrix.disk.files import write_durably
 from repromatrix.model import Target
 from repromatrix.report import as_json, remarks, words
-from repromatrix.report.cell_view import CellView, Mark, simulated_failure
+from repromatrix.report.cell_view import Mark, Views, simulated_failure, views_of
 from repromatrix.report.grid import Grid, Line, grids, shared_pairs, spell
 from repromatrix.report.page.data import FIRST_LINES, page_data
 from repromatrix.report.page.document import render_document
-from repromatrix.report.page.hardware import Choices
 from repromatrix.report.summaries import peak_range, simulation_notes, summaries
 from repromatrix.results.table import Row, Table
 from repromatrix.store.runs import PAGE, files_of
@@ -59,30 +57,28 @@ def publish(table: Table, where: Path) -> Path:
 
 def render(table: Table, links: dict[str, str] | None = None) -> str:
     """`links` names the files that are published beside the page, by what they hold."""
-    marks = {row.cell.id: CellView(row).marks for row in table.rows}
-    columns, case_grids = _columns(table), grids(table)
-    has_gpu = any(table.plan.targets[name].gpu for name in columns)
-    choices = Choices(table) if has_gpu else None
+    views, columns, case_grids = views_of(table), _columns(table), grids(table)
+    data = page_data(table, case_grids, views)
+    data["targets"] = columns
     classes = set()
-    for first, *_ in marks.values():
-        classes |= {first.basis, *first.flags}
+    for mark in data["marks"]:
+        classes.update(mark["classes"].split())
     return render_document(
         "results.html",
         styles=_STYLES,
         scripts=_SCRIPTS,
-        data=page_data(table, case_grids, marks, choices) | {"targets": columns},
+        data=data,
         table=table,
         remarks=list(remarks.remarks(table)),
         provenance=remarks.provenance(table),
         history=_history(table, columns),
         history_heading=remarks.history_heading(table),
         has_news=any(map(table.latest_change, table.rows)),
-        has_simulations=any(row.simulation for row in table.rows),
-        sections=[CaseSection(grid, marks, columns) for grid in case_grids],
+        sections=[CaseSection(grid, views, columns) for grid in case_grids],
         summaries=summaries(table),
-        marks=marks,
+        views=views,
         columns=columns,
-        choices=choices,
+        choices=data["hardware"],
         shown=classes,
         first_lines=FIRST_LINES,
         links=links or {},
@@ -109,8 +105,8 @@ def _hardware_name(target: Target, rows: list[Row]) -> tuple[str, str]:
     if target.gpu is None:
         return "CPU", ""
     seen = [row.result.observed for row in rows if row.result.observed.gpu]
-    cards = " or ".join(unique_everseen(str(host.gpu) for host in seen))
-    drivers = " or ".join(unique_everseen(h.driver for h in seen if h.driver)) or target.driver
+    cards = words.joined((host.gpu for host in seen), " or ")
+    drivers = words.joined((host.driver for host in seen), " or ") or target.driver
     asked = "Any GPU" if target.gpu == "any" else target.gpu
     return cards or asked, f"driver {drivers}" if drivers else ""
 
@@ -129,10 +125,8 @@ def _history(table: Table, columns: dict[str, Column]) -> dict[object, list[tupl
 class CaseSection:
     """A case's grid, with the worst outcome on each target and the ways in which it fails."""
 
-    def __init__(
-        self, grid: Grid, marks: Mapping[str, Sequence[Mark]], columns: dict[str, Column]
-    ) -> None:
-        self.grid, self._marks, self._columns = grid, marks, columns
+    def __init__(self, grid: Grid, views: Views, columns: dict[str, Column]) -> None:
+        self.grid, self._views, self._columns = grid, views, columns
         self.lines = grid.lines
         if len(grid.lines) > FIRST_LINES:
             self.lines = sorted(grid.lines, key=self._urgency)
@@ -143,13 +137,13 @@ class CaseSection:
         self.causes = self._causes()
 
     def _urgency(self, line: Line) -> tuple[bool, int]:
-        rows = line.cells.values()
-        is_surprise = any(row.is_unexpected for row in rows)
-        return not is_surprise, min(self._marks[row.cell.id][0].rank for row in rows)
+        return min(self._views[row.cell.id].mark.urgency for row in line.cells.values())
 
     def _total(self, target: str) -> Mark:
         """The worst outcome in a column, and how many of its cells have it."""
-        every = [self._marks[row.cell.id][0] for row in self.grid.rows if row.cell.target == target]
+        every = [
+            self._views[row.cell.id].mark for row in self.grid.rows if row.cell.target == target
+        ]
         worst = min(every, key=lambda mark: (mark.rank, mark.tone))
         alike, text, flags = 0, worst.text, set[str]()
         for mark in every:
@@ -167,7 +161,7 @@ class CaseSection:
         """Return where each failure is met, by its title. What is unexpected comes first."""
         groups: dict[object, tuple[Mark, list[Row]]] = {}
         for row in self.grid.rows:
-            for mark in self._marks[row.cell.id]:
+            for mark in self._views[row.cell.id].marks:
                 # A failure on a CPU is listed already, as that of its own cell.
                 if mark.is_failure and mark.basis != "unknown":
                     # Evidence differs in its figures from cell to cell, so those go by their note.
@@ -176,7 +170,7 @@ class CaseSection:
                     _, rows = groups.setdefault((mark.text, mark.basis, why), (mark, []))
                     rows.append(row)
         causes: dict[str, list[Occurrence]] = {}
-        for mark, rows in sorted(groups.values(), key=_unexpected_first):
+        for mark, rows in sorted(groups.values(), key=lambda group: group[0].urgency):
             causes.setdefault(mark.text, []).append(self._occurrence(mark, rows))
         return causes
 
@@ -191,8 +185,3 @@ class CaseSection:
         if mark.basis == "simulated":
             note = peak_range(rows)
         return Occurrence(mark, rows[0].cell.id, where, note)
-
-
-def _unexpected_first(group: tuple[Mark, list[Row]]) -> tuple[bool, int]:
-    mark, rows = group
-    return not any(row.is_unexpected for row in rows), mark.rank
