@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from repromatrix.environments.pylock import Resolution
+from repromatrix.environments.uv import Resolution
 from repromatrix.errors import HarnessError, ReproMatrixError, UnavailableError, UsageError
 from repromatrix.packages.frameworks import framework_of
 from repromatrix.packages.releases import Release

@@ -11,10 +11,9 @@ from urllib.parse import unquote
 from packaging.requirements import Requirement
 
 from repromatrix.environments.lock import IndexPackage
-from repromatrix.environments.pylock import Resolution
 from repromatrix.environments.request import PRE
 from repromatrix.environments.requirements import RequirementsFile
-from repromatrix.environments.uv import ResolverInput, Uv
+from repromatrix.environments.uv import Resolution, ResolverInput, Uv
 from repromatrix.errors import UnavailableError, UsageError
 from repromatrix.packages.frameworks import BuildIndex
 from repromatrix.packages.index_settings import INDEX_OPTION, chosen_indexes
