@@ -124,8 +124,9 @@ def _read(copy_to_host: "Callable[[], Any]") -> "Any":
 
 
 def _require_room(name: str, size: int) -> None:
-    path = os.path.join(_OUTPUT or "", "records")
-    if _OUTPUT and size + (os.path.getsize(path) if os.path.exists(path) else 0) > _RECORDS_LIMIT:
+    path = f"{_OUTPUT}/records"
+    used = os.path.getsize(path) if os.path.exists(path) else 0
+    if _OUTPUT and used + size > _RECORDS_LIMIT:
         raise ValueError(
             f"probe.record({name!r}): over the limit of {_RECORDS_LIMIT >> 30} GiB of records "
             "a cell. Record a slice, or fewer steps."
@@ -135,10 +136,10 @@ def _require_room(name: str, size: int) -> None:
 def _writer() -> str:
     """Name this process and thread. Only the main thread's steps come in a fixed order."""
     threads, processes = sys.modules.get("threading"), sys.modules.get("multiprocessing")
-    is_worker = (threads and threads.current_thread() is not threads.main_thread()) or (
-        processes and processes.current_process().name != "MainProcess"
-    )
-    return f"{os.getpid()}.{_thread.get_ident() if is_worker else 'main'}"
+    is_main_thread = not threads or threads.current_thread() is threads.main_thread()
+    is_main_process = not processes or processes.current_process().name == "MainProcess"
+    thread = "main" if is_main_thread and is_main_process else _thread.get_ident()
+    return f"{os.getpid()}.{thread}"
 
 
 def _rank() -> int:
@@ -155,9 +156,8 @@ def _rank() -> int:
 def _append(file: str, header: "dict[str, Any]", data: "Any" = b"") -> None:
     import json
 
-    assert _OUTPUT
     line = json.dumps(header).encode() + b"\n"
-    descriptor = os.open(os.path.join(_OUTPUT, file), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    descriptor = os.open(f"{_OUTPUT}/{file}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
     try:
         # One write for each entry, so that processes and threads do not interleave.
         written = os.writev(descriptor, [line, data])

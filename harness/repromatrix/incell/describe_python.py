@@ -24,50 +24,61 @@ def distributions(folder: str) -> "dict[str, str]":
             name = re.search(r"^Name: *(\S+)", text, re.MULTILINE)
             version = re.search(r"^Version: *(\S+)", text, re.MULTILINE)
             if name and version:
-                found[re.sub(r"[-_.]+", "-", name.group(1)).lower()] = version.group(1)
+                found[re.sub(r"[-_.]+", "-", name[1]).lower()] = version[1]
     return found
 
 
 def editable_projects(folder: str) -> "list[str]":
     found = []
     for entry in sorted(os.listdir(folder)):
-        text = entry.endswith(".dist-info") and read(f"{folder}/{entry}/direct_url.json")
-        if text and '"editable": true' in text.replace('":t', '": t'):
+        text = read(f"{folder}/{entry}/direct_url.json") if entry.endswith(".dist-info") else ""
+        if re.search(r'"editable": ?true', text):
             from urllib.parse import unquote
 
             found.append(unquote(json.loads(text)["url"][len("file://") :]))
     return found
 
 
-def system() -> "dict[str, object]":
+def is_on_path(program: str) -> bool:
     folders = os.environ.get("PATH", "").split(":")
-    compilers = [any(os.path.exists(f"{f}/{name}") for f in folders) for name in ("gcc", "g++")]
+    return any(os.path.exists(f"{folder}/{program}") for folder in folders)
+
+
+def system() -> "dict[str, object]":
     compat = sorted(glob.glob("/usr/local/cuda/compat/libcuda.so.*.*"))
     try:
         glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2]
     except (ValueError, OSError):  # musl
         glibc = ""
-    driver = compat[-1].partition(".so.")[2] if compat else None
-    return {"glibc": glibc or None, "has_compiler": all(compilers), "compat_driver": driver}
+    return {
+        "glibc": glibc or None,
+        "has_compiler": is_on_path("gcc") and is_on_path("g++"),
+        "compat_driver": compat[-1].partition(".so.")[2] if compat else None,
+    }
 
 
 def main() -> None:
     packages = {}
-    modules: "set[str]" = set()  # noqa: UP037
+    modules = set()
     paths = []
     cuda = None
-    for folder in reversed([entry for entry in sys.path if entry and os.path.isdir(entry)]):
+    for folder in reversed(sys.path):  # so that the earlier folders win
+        if not os.path.isdir(folder):
+            continue
         found = distributions(folder)
         packages.update(found)
         if found:
-            names = (re.fullmatch(r"(\w+)(\.py|\..*so)?", entry) for entry in os.listdir(folder))
-            modules.update(name.group(1) for name in names if name)
+            for entry in os.listdir(folder):
+                module = re.fullmatch(r"(\w+)(\.py|\..*so)?", entry)
+                if module:
+                    modules.add(module[1])
         if not os.path.dirname(os.__file__).startswith(folder) and "lib-dynload" not in folder:
             paths += [folder, *editable_projects(folder)]
         # The arguments name the files in which frameworks state their CUDA.
         text = "".join(read(os.path.join(folder, name)) for name in sys.argv[1:])
         stated = re.search(r"^cuda\b[^=]*= *['\"]?(None|\d+\.\d+)", text, re.MULTILINE)
-        cuda = stated.group(1).lower() if stated else cuda
+        if stated:
+            cuda = stated[1].lower()
     python = ".".join(map(str, sys.version_info[:3]))
     about = {"python": python, "packages": packages, "cuda": cuda, **system()}
     print(json.dumps(dict(about, modules=sorted(modules - {"__pycache__"}), paths=paths)))

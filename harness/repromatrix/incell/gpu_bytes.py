@@ -6,17 +6,19 @@ those are changes between torch releases. So they are counted as the real forwar
 
 import contextlib
 import copy
-from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Tuple
+import functools
+from typing import Any, Callable, Dict, List, NamedTuple, Tuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-# Not 1: batch norm rejects it, and reshapes that copy at larger batches do not copy there.
-SMALL_BATCHES = (2, 3)
+# A larger batch is extrapolated from this and the one below it. That must not be 1: batch norm
+# rejects it, and reshapes that copy at larger batches do not copy there.
+SMALL_BATCH = 3
 
 
 class GpuBytes(NamedTuple):
-    """Holds the bytes that a training step needs, in all and by kind."""
+    """The bytes that a training step needs, in all and by kind."""
 
     needed: int
     weights: int
@@ -31,14 +33,15 @@ def count(
 ) -> GpuBytes:
     if not hasattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks"):
         raise RuntimeError(f"count_gpu_bytes needs torch 1.10 or newer, not {torch.__version__}")
-    if batch <= max(SMALL_BATCHES):
+    if batch <= SMALL_BATCH:
         activations, after = _forward(model, loss_at, batch)
     else:
-        (low, low_after), (high, high_after) = (_forward(model, loss_at, n) for n in SMALL_BATCHES)
-        further = batch - max(SMALL_BATCHES)
+        low, low_after = _forward(model, loss_at, SMALL_BATCH - 1)
+        high, high_after = _forward(model, loss_at, SMALL_BATCH)
+        further = batch - SMALL_BATCH
         activations = high + (high - low) * further
         after = [(name, b + (b - a) * further) for (_, a), (name, b) in zip(low_after, high_after)]
-    weights = _total([*model.parameters(), *model.buffers()])
+    weights = _total(_weights_of(model))
     gradients = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
     state = _optimizer_state(optimizer) if optimizer else 0
     # From torch 2, zero_grad() frees the gradients, so they do not peak with the activations.
@@ -47,32 +50,41 @@ def count(
     return GpuBytes(weights + state + changing, weights, gradients, state, activations, after)
 
 
-def _storage(tensor: Any) -> Tuple[Any, int]:
-    """Return a weak reference to the tensor's storage, and the storage's size in bytes."""
-    storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
-    return StorageWeakRef(storage), storage.size() * storage.element_size()
+def _weights_of(model: Any) -> List[Any]:
+    return [*model.parameters(), *model.buffers()]
 
 
-def _storages(tensors: Iterable[Any]) -> List[Tuple[Any, int]]:
-    return [_storage(t) for t in tensors if torch.is_tensor(t) and t.layout == torch.strided]
+def _storages(tensors: List[Any]) -> Dict[int, Tuple[Any, int]]:
+    """Map the address of each storage to a weak reference, which keeps it unique, and its bytes."""
+    found = {}
+    for tensor in tensors:
+        if torch.is_tensor(tensor) and tensor.layout == torch.strided:
+            storage = getattr(tensor, "untyped_storage", tensor.storage)()
+            reference = StorageWeakRef(storage)
+            found[reference.cdata] = reference, storage.size() * storage.element_size()
+    return found
 
 
-def _total(tensors: Iterable[Any]) -> int:
-    return sum({reference.cdata: size for reference, size in _storages(tensors)}.values())
+def _total(tensors: List[Any]) -> int:
+    return sum(size for _, size in _storages(tensors).values())
 
 
 class _ByteCounter:
     """Counts the bytes that the graph would hold, without weights, and each storage once."""
 
     def __init__(self, model: Any) -> None:
-        self.weights = {r.cdata: r for r, _ in _storages([*model.parameters(), *model.buffers()])}
-        self.holders: Dict[int, int] = {}
+        self.weights = _storages(_weights_of(model))
+        self.holders: Dict[int, int] = {}  # by storage: how many saved tensors use it
         self.held = self.peak = 0
 
-    def change(self, key: int, size: int, step: int) -> None:
-        before = self.holders.get(key, 0)
-        self.holders[key] = before + step
-        self.held += size * (bool(before + step) - bool(before))
+    def change(self, storages: Dict[int, Tuple[Any, int]], step: int) -> None:
+        """`step` is 1 when a tensor is saved, and -1 when it is freed."""
+        for address, (_, size) in storages.items():
+            before = self.holders.get(address, 0)
+            self.holders[address] = before + step
+            is_first_or_last = 0 in (before, before + step)
+            if is_first_or_last and address not in self.weights:
+                self.held += size * step
         self.peak = max(self.peak, self.held)
 
 
@@ -80,14 +92,11 @@ class _Saved:
     """Replaces a saved tensor in the autograd graph, so that counting takes little memory."""
 
     def __init__(self, counter: _ByteCounter, tensor: Any) -> None:
-        self.counter = counter
-        self.storages = [s for s in _storages([tensor]) if s[0].cdata not in counter.weights]
-        for reference, size in self.storages:
-            counter.change(reference.cdata, size, +1)
+        self.counter, self.storages = counter, _storages([tensor])
+        counter.change(self.storages, 1)
 
     def __del__(self) -> None:
-        for reference, size in self.storages:
-            self.counter.change(reference.cdata, size, -1)
+        self.counter.change(self.storages, -1)
 
 
 def _no_backward(saved: _Saved) -> None:
@@ -110,7 +119,13 @@ def _forward(
             undo.callback(buffer.data.copy_, buffer.clone())
         undo.enter_context(torch.random.fork_rng(devices=[]))
         undo.enter_context(torch.enable_grad())
-        undo.enter_context(_saving_as_on_cuda())
+        # These save what CUDA's fused kernels do. A CPU saves more.
+        functional = torch.nn.functional
+        for name, fused in (("dropout", _dropout), ("scaled_dot_product_attention", _attention)):
+            if hasattr(functional, name):
+                real = getattr(functional, name)
+                undo.callback(setattr, functional, name, real)
+                setattr(functional, name, functools.partial(fused, real))
         hooks = torch.autograd.graph.saved_tensors_hooks
         undo.enter_context(hooks(lambda tensor: _Saved(counter, tensor), _no_backward))
         loss_at(batch)
@@ -127,42 +142,32 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
         return output
 
 
-@contextlib.contextmanager
-def _saving_as_on_cuda() -> Iterator[None]:
-    """Make dropout and attention save what CUDA's fused kernels do; a CPU saves more."""
-    functional = torch.nn.functional
-    names = [n for n in ("dropout", "scaled_dot_product_attention") if hasattr(functional, n)]
-    real = {name: getattr(functional, name) for name in names}
+def _dropout(
+    real: Any, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    if inplace or not (training and 0 < p < 1):
+        return real(input, p, training, inplace)
+    mask = torch.empty_like(input, dtype=torch.bool)
+    return _Fused.apply(input.clone, lambda _: [mask], input)
 
-    def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-        if inplace or not (training and 0 < p < 1):
-            return real["dropout"](input, p, training, inplace)
-        mask = torch.empty_like(input, dtype=torch.bool)
-        return _Fused.apply(input.clone, lambda _: [mask], input)
 
-    def attention(query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> Any:
-        def compute() -> Any:
-            return real["scaled_dot_product_attention"](query, key, value, *rest, **options)
-
-        return _Fused.apply(compute, lambda output: [query, key, value, output], query, key, value)
-
-    try:
-        for name, stand_in in zip(names, (dropout, attention)):
-            setattr(functional, name, stand_in)
-        yield
-    finally:
-        for name in names:
-            setattr(functional, name, real[name])
+def _attention(real: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    compute = functools.partial(real, query, key, value, *args, **kwargs)
+    return _Fused.apply(compute, lambda output: [query, key, value, output], query, key, value)
 
 
 def _optimizer_state(optimizer: Any) -> int:
     """Count the optimizer's state, by stepping a copy of it one tensor at a time."""
     if optimizer.state:
         return _state_bytes(optimizer)
-    every = [weights for group in optimizer.param_groups for weights in group["params"]]
+    every = []
+    for group in optimizer.param_groups:
+        every += group["params"]
     stand_ins = {id(weights): weights.new_empty(0).requires_grad_() for weights in every}
     trial, total = copy.deepcopy(optimizer, dict(stand_ins)), 0
-    for weights in (weights for weights in every if weights.requires_grad):
+    for weights in every:
+        if not weights.requires_grad:
+            continue
         stand_in = stand_ins[id(weights)]
         stand_in.data = torch.zeros_like(weights)
         stand_in.grad = torch.zeros_like(weights)
@@ -174,4 +179,7 @@ def _optimizer_state(optimizer: Any) -> int:
 
 
 def _state_bytes(optimizer: Any) -> int:
-    return _total(value for state in optimizer.state.values() for value in state.values())
+    tensors = []
+    for state in optimizer.state.values():
+        tensors += state.values()
+    return _total(tensors)

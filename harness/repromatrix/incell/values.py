@@ -14,7 +14,7 @@ _LEAST_COUNT = 100  # from which a whole number would drown the floats beside it
 
 
 class Part(NamedTuple):
-    """Holds one array or text of a recorded value."""
+    """One array or text of a recorded value."""
 
     name: str
     dtype: str  # the value's own type, or `str`
@@ -33,15 +33,18 @@ def parts(name: str, value: Any, depth: int = 0) -> Iterator[Part]:
     if type(value).__name__ in ("deque", "dict_keys", "dict_values", "odict_values"):
         value = list(value)
     value = _dense(value)
-    found = _numbers(name, value) or _text(name, value)
-    yield from found
-    for key, member in () if found else _members(name, value, depth):
-        if member is not None:  # models leave the outputs that were not asked for as None
-            yield from parts(f"{name}.{key}", member, depth + 1)
-    for axis in ("index", "columns") if hasattr(value, "iloc") else ():
-        labels = list(getattr(value, axis, ()))
-        if labels != list(range(len(labels))):
-            yield text_part(f"{name}.{axis}", "\n".join(map(_label, labels)))
+    whole = _numbers(name, value) or _text(name, value)
+    if whole:
+        yield from whole
+    else:
+        for key, member in _members(name, value, depth):
+            if member is not None:  # models leave the outputs that were not asked for as None
+                yield from parts(f"{name}.{key}", member, depth + 1)
+    if hasattr(value, "iloc"):  # pandas
+        for axis in ("index", "columns"):
+            labels = list(getattr(value, axis, ()))
+            if labels != list(range(len(labels))):
+                yield text_part(f"{name}.{axis}", "\n".join(map(_label, labels)))
 
 
 def text_part(name: str, text: str) -> Part:
@@ -108,80 +111,95 @@ def _numbers(name: str, value: Any) -> List[Part]:
         if value.dtype.kind not in "biufc":
             return []
         return [Part(name, dtype, value.dtype.str, list(value.shape), value.ravel().view("u1"))]
-    flat = _flatten(value, (int, float, complex))
+    return _plain_numbers(name, value, dtype)
+
+
+def _plain_numbers(name: str, value: Any, dtype: Optional[str]) -> List[Part]:
+    """Take a Python number, or nested lists of numbers or of arrays."""
+    flat = _flatten(value, lambda item: isinstance(item, (int, float, complex)))
     if flat is None:
         return []
     shape, numbers = flat
-    if isinstance(value, (list, tuple)):
-        types = {str(item.dtype).replace("torch.", "") for item in value if hasattr(item, "dtype")}
-        dtype = dtype or next((half for half in ("bfloat16", "float16") if half in types), None)
+    if isinstance(value, (list, tuple)):  # a list of half-precision tensors keeps their tolerance
+        for item in value:
+            own = str(getattr(item, "dtype", "")).replace("torch.", "")
+            if own == "bfloat16" or (own == "float16" and not dtype):
+                dtype = own
     counts = [n if isinstance(n, int) and abs(n) >= _LEAST_COUNT else 0 for n in numbers]
-    if any(counts) and any(isinstance(number, float) for number in numbers):  # as in (step, loss)
+    if any(counts) and _has(numbers, float):  # as in (step, loss)
         rest = [0 if count else number for count, number in zip(counts, numbers)]
         return [_packed(name, dtype, shape, rest), _packed(f"{name} (counts)", None, shape, counts)]
     return [_packed(name, dtype, shape, numbers)]
 
 
+def _has(items: Any, kind: type) -> bool:
+    return any(isinstance(item, kind) for item in items)
+
+
 def _packed(name: str, dtype: Optional[str], shape: List[int], numbers: List[Any]) -> Part:
+    data: Any
+    if _has(numbers, complex):
+        default, layout, data = "complex128", "c16", array.array("d")
+        for number in numbers:
+            data.extend([number.real, number.imag])
+    elif _has(numbers, float):
+        default, layout, data = "float64", "f8", array.array("d", numbers)
+    else:
+        default, layout, data = "int64", "i8", array.array("q", numbers)
     order = "<" if sys.byteorder == "little" else ">"
-    if any(isinstance(number, complex) for number in numbers):
-        halves = [half for number in numbers for half in (number.real, number.imag)]
-        data = array.array("d", halves).tobytes()
-        return Part(name, dtype or "complex128", f"{order}c16", shape, data)
-    whole = all(isinstance(number, int) for number in numbers)
-    data = array.array("q" if whole else "d", numbers).tobytes()
-    layout = order + ("i8" if whole else "f8")
-    return Part(name, dtype or ("int64" if whole else "float64"), layout, shape, data)
+    return Part(name, dtype or default, order + layout, shape, data.tobytes())
 
 
 def _text(name: str, value: Any) -> List[Part]:
     """Text is kept as it is, and labels as one on each line."""
     if hasattr(value, "columns"):  # a frame's columns each have their own type
         return []
-    if isinstance(value, tuple) and any(isinstance(item, float) for item in value):
+    if isinstance(value, tuple) and _has(value, float):
         return []  # in ("loss", nan), the NaN is a result and no missing label
     value = host_array(value)
-    if getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):
+    dtype = getattr(value, "dtype", None)
+    if getattr(dtype, "kind", None) in ("M", "m"):  # dates and durations
         value = value.astype(str)
-    if hasattr(value, "tolist") and not getattr(getattr(value, "dtype", None), "names", None):
+    if hasattr(value, "tolist") and not getattr(dtype, "names", None):
         value = value.tolist()
     if isinstance(value, str):
-        text = value
-    elif isinstance(value, (set, frozenset)):
-        text = "\n".join(sorted(map(repr, value)))
-    else:
-        flat = _flatten(value, None) if value is not None else None
-        if flat is None or not any(_is_label(label) for label in flat[1]):
-            return []
-        lines = list(map(_label, flat[1]))
-        text = "\n".join(lines + [f"shape {flat[0]}"] * (len(flat[0]) > 1))
-    return [text_part(name, text)]
+        return [text_part(name, value)]
+    if isinstance(value, (set, frozenset)):
+        return [text_part(name, "\n".join(sorted(map(repr, value))))]
+    shape, labels = _flatten(value, _may_be_label) or ([], [])
+    if not any(_is_label(label) for label in labels):
+        return []
+    lines = [_label(label) for label in labels]
+    if len(shape) > 1:
+        lines.append(f"shape {shape}")
+    return [text_part(name, "\n".join(lines))]
 
 
 def _is_label(value: Any) -> bool:
     return isinstance(value, (str, bytes, enum.Enum)) or type(value).__name__ in _LABELS
 
 
-def _flatten(value: Any, kinds: Any) -> Optional[Tuple[List[int], List[Any]]]:
-    """Return the shape and the items of nested lists, if they are even and all of these kinds.
-
-    No kinds stands for labels, among which a missing one is None or NaN.
-    """
-    if isinstance(value, kinds or ()):
-        return [], [value]
+def _may_be_label(value: Any) -> bool:
     is_missing = value is None or (isinstance(value, float) and value != value)
-    if not kinds and (is_missing or _is_label(value) or isinstance(value, int)):
+    return is_missing or _is_label(value) or isinstance(value, int)
+
+
+def _flatten(value: Any, is_item: Any) -> Optional[Tuple[List[int], List[Any]]]:
+    """Return the shape and the items of nested lists, if they are even and hold only items."""
+    if is_item(value):
         return [], [value]
     if not isinstance(value, (list, tuple, range)):
         value = value if hasattr(value, "tolist") else host_array(value)
-        return _flatten(value.tolist(), kinds) if hasattr(value, "tolist") else None
-    rows: List[Tuple[List[int], List[Any]]] = []
-    for item in value:
-        row = _flatten(item, kinds)
-        if row is None or (rows and row[0] != rows[0][0]):
+        return _flatten(value.tolist(), is_item) if hasattr(value, "tolist") else None
+    row_shape: List[int] = []
+    items = []
+    for position, member in enumerate(value):
+        row = _flatten(member, is_item)
+        if row is None or (position and row[0] != row_shape):
             return None
-        rows.append(row)
-    return [len(rows), *(rows[0][0] if rows else [])], [item for row in rows for item in row[1]]
+        row_shape = row[0]
+        items += row[1]
+    return [len(value), *row_shape], items
 
 
 def _members(name: str, value: Any, depth: int) -> List[Tuple[Any, Any]]:
@@ -191,14 +209,14 @@ def _members(name: str, value: Any, depth: int) -> List[Tuple[Any, Any]]:
         value = value.to_legacy_cache()
     fields = getattr(getattr(value, "dtype", None), "names", None)
     if hasattr(value, "items"):  # a dict, a model's output, a pandas frame or series
-        is_frame = hasattr(value, "columns") and hasattr(value, "iloc")
-        items = (value.reset_index(drop=True) if is_frame else value).items()  # its index once
-        return list(items) or [("length", 0)]
+        if hasattr(value, "columns") and hasattr(value, "iloc"):
+            value = value.reset_index(drop=True)  # or each column would record the index again
+        return list(value.items()) or [("length", 0)]
     if fields or hasattr(value, "columns"):
         return [(key, value[key]) for key in fields or value.columns]
     if hasattr(value, "_fields"):
         return list(zip(value._fields, value))
-    if isinstance(value, (list, tuple)) or bool(getattr(value, "ndim", None)):
+    if isinstance(value, (list, tuple)) or getattr(value, "ndim", None):
         return list(enumerate(value))
     members = _attributes(value, depth)
     if not members:
@@ -210,10 +228,15 @@ def _attributes(value: Any, depth: int) -> List[Tuple[Any, Any]]:
     """Such things as an object's device and its methods are left out."""
     if callable(value) or isinstance(value, type(sys)):
         return []
+    found = []
     names = getattr(value, "__dataclass_fields__", None) or getattr(value, "__dict__", ())
-    found = [(key, getattr(value, key)) for key in names if not key.startswith("_")]
-    # Objects are followed only so far, since they often point back at their owner.
-    return [(k, v) for k, v in found if _holds_data(v) or (depth < 3 and _attributes(v, depth + 1))]
+    for key in list(names):
+        if not key.startswith("_"):
+            member = getattr(value, key)
+            # Objects are followed only so far, since they often point back at their owner.
+            if _holds_data(member) or (depth < 3 and _attributes(member, depth + 1)):
+                found.append((key, member))
+    return found
 
 
 def _holds_data(value: Any) -> bool:

@@ -4,14 +4,11 @@ import gc
 import sys
 import time
 
+from . import after_import, module_of, wrap
+
 TYPE_CHECKING = False  # importing typing would slow every cell
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
-
-    from .repromatrix_imports import after_import
-else:  # in a cell, these modules stand at the top level
-    from repromatrix_imports import after_import
 
 _COUNTERS = ("perf_counter", "monotonic", "process_time", "thread_time", "clock")
 # These only wait for things, and would give up too early.
@@ -19,26 +16,6 @@ _KEEP_REAL_TIME = {
     *("asyncio", "concurrent", "multiprocessing", "queue", "sched", "selectors", "socket"),
     *("ssl", "subprocess", "threading", "filelock", "loky", "psutil"),
 }
-
-
-class Clock:
-    """Replaces a function of `time`. Like one, it does not become a method inside a class."""
-
-    def __init__(self, name: str, disturb: "Callable[[Any], Any]") -> None:
-        self.__name__, self.__module__ = name, "time"
-        self._real, self._disturb = getattr(time, name), disturb
-
-    def __call__(self) -> "Any":
-        caller = sys._getframe(1)
-        if caller.f_code.co_name == "time" and caller.f_back:  # as in asyncio's loop.time()
-            is_script = caller.f_back.f_globals.get("__name__") == "__main__"
-            caller = caller.f_back if is_script else caller
-        package = str(caller.f_globals.get("__name__")).partition(".")[0]
-        now = self._real()
-        return now if package in _KEEP_REAL_TIME else type(now)(self._disturb(now))
-
-    def __reduce__(self) -> str:
-        return self.__name__
 
 
 def start(setting: str) -> None:
@@ -62,13 +39,34 @@ def start(setting: str) -> None:
     after_import("torch", lambda torch: _disturb_gpu_events(torch, speed))
 
 
-def _default_to(name: str, position: int, now: "Callable[[], Any]") -> None:
+class Clock:
+    """Replaces a function of `time`. Like one, it does not become a method inside a class."""
+
+    def __init__(self, name: str, disturb: "Any") -> None:
+        self.__name__, self.__module__ = name, "time"
+        self._real, self._disturb = getattr(time, name), disturb
+
+    def __call__(self) -> "Any":
+        caller = sys._getframe(1)
+        # The script may read the clock through a library, as with asyncio's loop.time().
+        if caller.f_code.co_name == "time" and module_of(caller.f_back) == "__main__":
+            package = "__main__"
+        else:
+            package = module_of(caller).partition(".")[0]
+        now = self._real()
+        return now if package in _KEEP_REAL_TIME else type(now)(self._disturb(now))
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+def _default_to(name: str, position: int, now: "Any") -> None:
     """These functions read the system's clock when their last argument is left out."""
     real = getattr(time, name)
 
     class WithDefault:
-        def __call__(self, *given: "Any") -> "Any":
-            return real(*given) if len(given) > position else real(*given, now())
+        def __call__(self, *args: "Any") -> "Any":
+            return real(*args) if len(args) > position else real(*args, now())
 
     setattr(time, name, WithDefault())
 
@@ -83,5 +81,4 @@ def _disturb_datetime(module: "Any") -> None:
 
 def _disturb_gpu_events(torch: "Any", speed: float) -> None:
     if hasattr(torch, "cuda"):
-        real = torch.cuda.Event.elapsed_time
-        torch.cuda.Event.elapsed_time = lambda *given, **named: real(*given, **named) * speed
+        wrap(torch.cuda.Event, "elapsed_time", lambda real, *args, **kw: real(*args, **kw) * speed)

@@ -11,8 +11,7 @@ import tempfile
 import threading
 from typing import Any, List, Optional, Tuple
 
-from . import ledger, shell_words
-from .commands import quoted
+from . import failed_work, processes
 
 # Bash notes each command that fails outside `if`, `&&` and `||`, and before each command, how the
 # last pipeline went. It is all on one line, so that the lines of the code keep their numbers.
@@ -27,68 +26,64 @@ _MOST_KEPT = 1 << 16  # characters of output, in which to find the cause
 
 
 class ShellError(Exception):
-    """Is raised by a shell line that failed."""
-
     def __init__(self, command: str, status: int, output: str) -> None:
-        super().__init__(f"{quoted(command)} exited with status {status}")
-        self.command, self.status, self.output = command, status, output
+        self.command, self.status, self.output = processes.quoted(command), status, output
+        super().__init__(f"{self.command} exited with status {status}")
 
     def report(self, cell: str) -> None:
-        what, status = f"{cell}: {quoted(self.command)}", shell_words.as_signal(self.status)
-        ledger.report(what, status, self.output, file="failed-shell-line")
+        status = processes.as_signal(self.status)
+        failed_work.report(f"{cell}: {self.command}", status, self.output, "failed-shell-line")
 
 
 class ShellLine:
     """Runs a line or a cell of shell code, and holds how it went."""
 
-    def __init__(self, code: str, arguments: List[str], is_captured: bool = False) -> None:
+    def __init__(self, code: str, arguments: List[str], is_captured: bool) -> None:
         self._code, self._is_captured = code, is_captured
         self.output = ""  # all of it if it is captured, or else the end of its errors
-        bash, raised_before = shutil.which("bash"), ledger.pids_that_raised()
+        bash, raised_before = shutil.which("bash"), processes.pids_that_raised()
         with tempfile.NamedTemporaryFile() as notes:
             if bash:  # one more command, to learn how the last pipeline went
                 code = _TRAPS.replace("NOTES", shlex.quote(notes.name)) + code + "\n\nexit"
             self.status = self._run([bash or "sh", "-c", code, "sh", *arguments])
             self._notes = notes.read().decode(errors="replace").split("\0")[:-1]
-        self._traceback = ledger.traceback_left_since(raised_before)  # wherever its output went
+        self._traceback = processes.traceback_left_since(raised_before)  # wherever its output went
+
+    def error(self) -> Optional[ShellError]:
+        for command, status in self._failures():
+            traceback = self._traceback if status in (1, 120) else ""  # 120 if it cannot flush
+            is_cut_short = processes.is_cut_short(status, traceback)
+            if status and not is_cut_short and not processes.is_harmless(command, status):
+                return ShellError(command, status, traceback or self.output[-_MOST_KEPT:])
+        return None
 
     def _run(self, command: List[str]) -> int:
         errors = subprocess.STDOUT if self._is_captured else subprocess.PIPE
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors)
-        ledger.see(process)  # `error` judges it
+        failed_work.see(process)  # `error` judges it
         copiers = []
         # Through Python's own streams, where `%%capture` can take them.
         for pipe, stream in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
             if pipe:
-                is_kept = self._is_captured or pipe is process.stderr
-                copier = threading.Thread(target=self._copy, args=(pipe, stream, is_kept))
-                copier.daemon = True
-                copier.start()
-                copiers.append(copier)
+                arguments = pipe, stream, pipe is process.stderr
+                copiers.append(threading.Thread(target=self._copy, args=arguments, daemon=True))
+                copiers[-1].start()
         status = process.wait()
         for copier in copiers:
             copier.join(2)  # a command that was left in the background keeps the pipe open
         return status
 
-    def _copy(self, pipe: Any, stream: Any, is_kept: bool) -> None:
+    def _copy(self, pipe: Any, stream: Any, is_stderr: bool) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         for chunk in iter(lambda: os.read(pipe.fileno(), 1 << 16), b""):
             text = decoder.decode(chunk)
             if self._is_captured:
                 self.output += text
                 continue
-            if is_kept:
+            if is_stderr:
                 self.output = (self.output + text)[-_MOST_KEPT:]
             stream.write(text)
         pipe.close()
-
-    def error(self) -> Optional[ShellError]:
-        for command, status in self._failures():
-            traceback = self._traceback if status in (1, 120) else ""  # 120 if it cannot flush
-            is_cut_short = shell_words.is_cut_short(shell_words.as_signal(status), traceback)
-            if status and not is_cut_short and not shell_words.is_harmless(command, status):
-                return ShellError(command, status, traceback or self.output[-_MOST_KEPT:])
-        return None
 
     def _failures(self) -> List[Tuple[str, int]]:
         """List each command whose status nothing in the code acts on, with that status."""
@@ -96,7 +91,7 @@ class ShellLine:
             return [(self._code, self.status)]
         lines = self._code.split("\n")
         first_line = int(self._notes[0].split(";")[2])  # which is 0 or 1, by Bash's release
-        failures: List[Tuple[str, int]] = []
+        failures = []
         started: List[str] = []
         statuses_before, line_before = "0", 0
         for note in self._notes:
@@ -121,7 +116,7 @@ class ShellLine:
 
 def _with_skipped(command: str, status: int, line: str) -> str:
     """In `nvidia-smi && python train.py`, a failure that is harmless by itself costs the work."""
-    if shell_words.is_question(command, status) or not shell_words.is_harmless(command, status):
+    if processes.is_question(command, status) or not processes.is_harmless(command, status):
         return command
     chain = re.search(re.escape(command) + r"\s*&&[^;]*", line)
     return chain.group() if chain else command

@@ -3,13 +3,17 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import sys
+import traceback
 import weakref
 from typing import Any, Container, Dict, Iterator, List, Optional, Tuple
 
 import torch
 
 _MOST_ITEMS, _DEEPEST = 64, 3
+
+Tensors = Dict[str, Any]  # by name
 
 
 class ModulePaths:
@@ -39,15 +43,13 @@ class ModulePaths:
 
 def _owner(module: Any) -> Any:
     """Find the model that this is a part of, as in `model.encoder(x)` or `model.forward(x)`."""
-    frame: Any = sys._getframe()
-    user = frame
+    frame = user = sys._getframe()
     while user.f_back and user.f_globals.get("__package__") in (__package__, "torch.nn.modules"):
         user = user.f_back
     nearby = [*user.f_locals.values(), *user.f_globals.values()]
-    while frame:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            nearby.append(frame.f_locals.get("self"))
-        frame = frame.f_back
+    for outer, _ in traceback.walk_stack(frame):
+        if outer.f_code.co_varnames[:1] == ("self",):
+            nearby.append(outer.f_locals.get("self"))
     for found in nearby:
         is_module = issubclass(type(found), torch.nn.Module) and "_modules" in vars(found)
         if is_module and any(inner is module for inner in found.modules()):
@@ -62,21 +64,25 @@ def _join(path: str, name: str) -> str:
 
 def weights_of(module: Any, called: Container[int], path: str = "") -> Iterator[Tuple[str, Any]]:
     """Yield its own parameters, and the weights of the parts that it did not call."""
+    tensors = list(module._parameters.items())
     # Training writes to buffers, so afterwards they show the call's effect, and not its cause.
-    for group in (module._parameters, module._buffers if path and not module.training else {}):
-        for name, tensor in group.items():
-            if tensor is not None:
-                yield _join(path, name), tensor
+    if path and not module.training:
+        tensors += module._buffers.items()
+    for name, tensor in tensors:
+        if tensor is not None:
+            yield _join(path, name), tensor
     for name, child in module._modules.items():
         if child is not None and id(child) not in called:
             yield from weights_of(child, called, _join(path, name))
 
 
-def arguments_of(module: Any, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Dict[str, Any]:
+def arguments_of(module: Any, args: Any, kwargs: Any) -> Tensors:
     """Name tensors by `forward`'s parameters, since releases move from positions to keywords."""
     names = _parameters(module.__class__)
-    given = dict(zip([*names, *map(str, range(len(names), len(args)))], args), **kwargs)
-    return tensors_in({**{name: given[name] for name in names if name in given}, **given})
+    positions = map(str, itertools.count(len(names)))  # name what `*args` takes
+    given = dict(zip(itertools.chain(names, positions), args), **kwargs)
+    in_order = {name: given[name] for name in names if name in given}
+    return _tensors_in({**in_order, **given})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,15 +91,15 @@ def _parameters(kind: Any) -> Tuple[str, ...]:
     return code.co_varnames[1 : code.co_argcount] if code else ()
 
 
-def results_of(result: Any, is_outermost: bool) -> Dict[str, Any]:
+def results_of(result: Any, is_outermost: bool) -> Tensors:
     """A module that has no tensor to return may return an array, a number, or a plain object."""
-    found = tensors_in(result)
+    found = _tensors_in(result)
     if callable(result):
         return found
     if not found and (isinstance(result, (int, float)) or type(result).__module__ == "numpy"):
         with contextlib.suppress(TypeError, RuntimeError):  # text, or a NumPy that torch cannot use
             return {"0": torch.tensor(result, device="cpu")}
-    found = found or tensors_in(getattr(result, "__dict__", None))
+    found = found or _tensors_in(getattr(result, "__dict__", None))
     if is_outermost:  # inside a model, releases pass flags and sizes around as they like
         ids: List[int] = []
         scores: List[float] = []
@@ -114,25 +120,29 @@ def _gather(value: Any, ids: List[int], scores: List[float], depth: int = 0) -> 
     elif isinstance(value, float):
         scores.append(value)
     elif isinstance(value, (tuple, list, dict)) and depth <= _DEEPEST:
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             _gather(item, ids, scores, depth + 1)
 
 
-def tensors_in(value: Any, name: str = "", depth: int = 0) -> Dict[str, Any]:
+def _tensors_in(value: Any, name: str = "", depth: int = 0) -> Tensors:
     if isinstance(value, torch.Tensor):
         return {name or "0": value}
-    items: Any = ()
-    if isinstance(value, dict):
-        items = value.items()
-    elif isinstance(value, (tuple, list)):
-        items = enumerate(value)
-    elif isinstance(getattr(type(value), "__dataclass_fields__", None), dict):
-        items = ((field, getattr(value, field, None)) for field in value.__dataclass_fields__)
-    elif isinstance(value, torch.distributions.Distribution):
-        items = ((k, v) for k, v in vars(value).items() if k in value.arg_constraints)
-    elif type(value).__name__ in ("BatchEncoding", "BatchFeature", "UserDict"):
-        items = value.items()
-    found: Dict[str, Any] = {}
-    for _, (key, item) in zip(range(_MOST_ITEMS if depth < _DEEPEST else 0), items):
-        found.update(tensors_in(item, f"{name}.{key}" if name else str(key), depth + 1))
+    found = {}
+    if depth < _DEEPEST:
+        for key, item in itertools.islice(_items(value), _MOST_ITEMS):
+            found.update(_tensors_in(item, f"{name}.{key}" if name else str(key), depth + 1))
     return found
+
+
+def _items(value: Any) -> Any:
+    kind = type(value)
+    if isinstance(value, dict) or kind.__name__ in ("BatchEncoding", "BatchFeature", "UserDict"):
+        return value.items()
+    if isinstance(value, (tuple, list)):
+        return enumerate(value)
+    if isinstance(getattr(kind, "__dataclass_fields__", None), dict):
+        return [(field, getattr(value, field, None)) for field in value.__dataclass_fields__]
+    if isinstance(value, torch.distributions.Distribution):
+        return [(key, item) for key, item in vars(value).items() if key in value.arg_constraints]
+    return ()

@@ -1,1 +1,0 @@
-"""Tracing torch modules inside a cell. docs/trace.md has the method."""
