@@ -98,7 +98,8 @@ def _sample(weight: Any) -> object:
 def _sketch(tensor: Any, size: int) -> Dict[str, Any]:
     """Describe a tensor by `size` sums. Values that are not finite are counted instead."""
     values = _dense(tensor.detach())
-    entry = {"dtype": str(tensor.dtype).replace("torch.", ""), "shape": list(values.shape)}
+    entry: Dict[str, Any] = {"dtype": str(tensor.dtype).replace("torch.", "")}
+    entry["shape"] = list(values.shape)
     if size == OUTPUT_SUMS and not values.is_floating_point():
         entry["checksum"] = _checksum(values)
     is_double = not values.is_floating_point() or values.dtype == torch.float64
@@ -118,7 +119,7 @@ def _sketch(tensor: Any, size: int) -> Dict[str, Any]:
     return dict(entry, layout=layout, sums=base64.b64encode(array.array(layout, sums)).decode())
 
 
-def _checksum(values: Any) -> Any:
+def _checksum(values: Any) -> int:
     """Ids must match exactly, but two changes can cancel in a sum, and a large id is rounded."""
     total = 0
     for part in values.reshape(-1).split(_PART):
