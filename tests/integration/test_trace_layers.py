@@ -2,6 +2,7 @@
 
 import pytest
 
+from repromatrix.compare.judge import uses_tf32
 from repromatrix.compare.trace.blame import compare_traces, with_trace
 from repromatrix.compare.trace.errors import first_nan
 from repromatrix.model import Observed
@@ -46,7 +47,7 @@ def traces(request, tmp_path_factory):
 
 
 def judged(ours, theirs, tolerance=None):
-    return with_trace(None, compare_traces(ours, theirs, (Observed(), Observed())), tolerance)
+    return with_trace(None, compare_traces(ours, theirs, set(), set()), tolerance)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +187,8 @@ def test_a_long_run_has_a_bounded_trace(traces):
 def test_tf32_is_named_only_where_it_explains_the_jump(traces):
     cpu = Observed(settings={"cudnn_tf32": True})
     gpu = cpu.model_copy(update={"gpu": "A100", "capability": 80})
-    healthy = compare_traces(*traces("tf32"), (gpu, cpu))
+    switches = uses_tf32(gpu), uses_tf32(cpu)
+    healthy = compare_traces(*traces("tf32"), *switches)
     assert (healthy.fault.layer.module, healthy.is_tf32) == ("conv", True)
-    broken = compare_traces(*traces("tf32_and_a_fault"), (gpu, cpu))
+    broken = compare_traces(*traces("tf32_and_a_fault"), *switches)
     assert (broken.fault.layer.module, broken.is_tf32) == ("act", False)

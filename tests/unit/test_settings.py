@@ -2,7 +2,7 @@
 
 import pytest
 
-from repromatrix.compare.settings import with_settings
+from repromatrix.compare.judge import with_settings
 from repromatrix.model import Divergence, Observed
 
 DEFAULTS = {"cudnn_tf32": True, "matmul_tf32": False, "cudnn_benchmark": False, "threads": 1}

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from repromatrix.compare.controls import FAST
+from repromatrix.compare.comparer import FAST
 from repromatrix.compare.records import compare
-from repromatrix.store.records import Controls, Records, append_text, read_records
+from repromatrix.store.records import Controls, Records, read_records
+from repromatrix.store.series import append_text
 
 
 def records_of(text, name, dtype):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from repromatrix.store.records import Numbers
+from repromatrix.store.series import Numbers
 
 # Yields both sides' values a part at a time, with a row for each step.
 Pieces = Callable[[], Iterator[tuple[Numbers, Numbers]]]
@@ -22,7 +22,7 @@ _LIMITS = np.array([2.0**15, 2.0**16, 2.0**31, 2.0**32, 2.0**63])  # of types, u
 
 
 class Precision(NamedTuple):
-    """Holds a type's default tolerance, and the range of sizes that is noise around zero."""
+    """A type's default tolerance, and the range of sizes that is noise around zero."""
 
     tolerance: float = 0
     noise_below: float = 0
@@ -30,7 +30,7 @@ class Precision(NamedTuple):
 
 
 class Distance(NamedTuple):
-    """Holds the errors of a batch, each with a value for each step."""
+    """The errors of a batch, each with a value for each step."""
 
     rel_l2: Numbers  # infinite where the two are not finite in the same places
     max_abs: Numbers
@@ -38,15 +38,21 @@ class Distance(NamedTuple):
     wrong_element: Numbers  # the flat index of an element that is far off, or -1
 
 
-class _Sums:
-    """Adds up the error and the reference's size over some of each step's elements."""
-
-    def __init__(self, rows: int) -> None:
-        self.error, self.size, self.nonzero = np.zeros((3, rows))
-
-    def add(self, gap: Numbers, size: Numbers) -> None:
-        self.error, self.size = np.hypot(self.error, _norms(gap)), np.hypot(self.size, _norms(size))
-        self.nonzero += np.count_nonzero(size, axis=1)
+@np.errstate(all="ignore")
+def measure(
+    pieces: Pieces, rows: int, columns: int, precision: Precision, element_limit: float
+) -> Distance:
+    """Measure a batch. `element_limit` is the largest relative error of a single element."""
+    differs = np.zeros(rows, bool)
+    for ours, theirs in pieces():
+        differs |= _unequal(ours, theirs).any(axis=1)
+    wrong = np.full(rows, -1)
+    if not differs.any():
+        return Distance(np.zeros(rows), np.zeros(rows), differs, wrong)
+    rel_l2, max_abs, typical = _relative_l2(pieces, rows, columns, precision)
+    if (max_abs > element_limit * typical).any():
+        wrong = _wrong_elements(pieces, typical, element_limit)
+    return Distance(rel_l2, max_abs, differs, wrong)
 
 
 def largest_so_far(wobbles: Numbers) -> Numbers:
@@ -59,21 +65,15 @@ def largest_so_far(wobbles: Numbers) -> Numbers:
     return largest
 
 
-def measure(
-    pieces: Pieces, rows: int, columns: int, precision: Precision, element_limit: float
-) -> Distance:
-    """Measure a batch. `element_limit` is the largest relative error of a single element."""
-    differs = np.zeros(rows, bool)
-    for ours, theirs in pieces():
-        differs |= _unequal(ours, theirs).any(axis=1)
-    if not differs.any():
-        return Distance(np.zeros(rows), np.zeros(rows), differs, np.full(rows, -1))
-    with np.errstate(all="ignore"):
-        rel_l2, max_abs, typical = _relative_l2(pieces, rows, columns, precision)
-        wrong = np.full(rows, -1)
-        if (max_abs > element_limit * typical).any():
-            wrong = _wrong_elements(pieces, typical, element_limit)
-    return Distance(rel_l2, max_abs, differs, wrong)
+class _Sums:
+    """Adds up the error and the reference's size over some of each step's elements."""
+
+    def __init__(self, rows: int) -> None:
+        self.error, self.size, self.nonzero = np.zeros((3, rows))
+
+    def add(self, gap: Numbers, size: Numbers) -> None:
+        self.error, self.size = np.hypot(self.error, _norms(gap)), np.hypot(self.size, _norms(size))
+        self.nonzero += np.count_nonzero(size, axis=1)
 
 
 def _relative_l2(
@@ -89,9 +89,9 @@ def _relative_l2(
         our_largest = np.maximum(our_largest, _sizes(ours).max(axis=1))
         their_largest = np.maximum(their_largest, size.max(axis=1))
         if (is_huge := _like_a_mask(theirs, size)).any():
-            huge.add(np.where(is_huge, gap, 0), size * is_huge)
+            huge.add(np.where(is_huge, gap, 0), np.where(is_huge, size, 0))
             least_huge = np.minimum(least_huge, np.where(is_huge, size, math.inf).min(axis=1))
-            gap, size = np.where(is_huge, 0, gap), size * ~is_huge
+            gap, size = np.where(is_huge, 0, gap), np.where(is_huge, 0, size)
         usual.add(gap, size)
         largest_usual = np.maximum(largest_usual, size.max(axis=1))
 
@@ -104,11 +104,11 @@ def _relative_l2(
     masked &= bool(precision.tolerance)
     error = np.where(masked, usual.error, np.hypot(usual.error, huge.error))
     size = np.where(masked, usual.size, np.hypot(usual.size, huge.size))
-    nonzero = usual.nonzero + huge.nonzero * ~masked
+    nonzero = np.where(masked, usual.nonzero, usual.nonzero + huge.nonzero)
 
     low, high = np.sort([our_largest, their_largest], axis=0)
-    is_meant = (low > 0) & (low < precision.noise_above)
-    floor = np.where(is_meant, 0, precision.noise_below)
+    is_too_small_for_noise = (low > 0) & (low < precision.noise_above)
+    floor = np.where(is_too_small_for_noise, 0, precision.noise_below)
     is_noise = (high < floor) & np.isfinite(max_abs)
     scale = np.maximum(size, floor * math.sqrt(columns))
     rel_l2 = error / np.where(scale > 0, scale, 1)
@@ -123,8 +123,8 @@ def _like_a_mask(values: Numbers, sizes: Numbers) -> Numbers:
     found: Numbers = (sizes >= np.where(values.real < 0, 9.9e3, 9.9e8)) & np.isrealobj(values)
     huge = sizes[found]
     leading = huge / 10 ** np.floor(np.log10(huge))
-    near = [np.round(leading) / leading, *(limit / huge for limit in _LIMITS)]
-    found[found] = (huge > 1e29) | (np.abs(np.array(near) - 1) < 0.01).any(axis=0)
+    ratios = np.vstack([np.round(leading) / leading, _LIMITS[:, None] / huge])
+    found[found] = (huge > 1e29) | (np.abs(ratios - 1) < 0.01).any(axis=0)
     return found
 
 

@@ -1,35 +1,100 @@
-"""Comparing each cell of a run with its reference, in every one of its repeats."""
+"""Comparing each cell of a run with its reference, and choosing the control runs that this needs.
+
+A control run is a run in which nothing has changed but the clock. docs/outputs.md says what each
+kind shows.
+"""
 
 from collections.abc import Collection
 from functools import lru_cache
 from pathlib import Path
 
 from repromatrix.causes.rules import general_advice
-from repromatrix.compare.controls import PLAIN, compare_records, must_end_plainly, next_control
 from repromatrix.compare.judge import TraceJudge
-from repromatrix.model import Case, Cell, Divergence, Plan, Result
+from repromatrix.model import MOST_PLAIN_SPEED, Case, Cell, Divergence, Plan, Result
 from repromatrix.store.records import Records, read_stored
 
-_BEST_FIRST = ("identical", "within", "diverged", "incomparable")
+# The speeds of a control run's clock. The fast ones are primes, so that no timing comes out as the
+# same digits in another unit. FAST makes even a rounded `0.0 s` move. GENTLE is for a script that
+# fails when its time runs out so fast.
+PLAIN, GENTLE, FAST = 1, 31, 1777
+_RUNS_FOR_WOBBLE = 4  # plain ones, which with the first run and the fast one give six samples
+_RUNS_FOR_A_DOUBT = 2
 _MOST_OWN_WOBBLE = 1e-2  # that a cell may have where its reference, on like hardware, has none
+_BEST_FIRST = ("identical", "within", "diverged", "incomparable")
 
 
 class Comparer:
-    """Compares each cell's records with its reference's, and notes the files that are damaged."""
+    """Compares the cells of one run, in every repeat, and notes the files that are damaged."""
 
     def __init__(self, root: Path, plan: Plan, results: dict[str, Result]) -> None:
-        self._root, self._plan, self._results = root, plan, dict(results)
-        self.damaged: dict[str, None] = {}
+        self._root, self._results = root, dict(results)
         self._traces = TraceJudge(root)
-        self._traces.damaged = self.damaged
+        self.damaged = self._traces.damaged
         self._read = lru_cache(maxsize=16)(self._read_file)
-        self._cells = {cell.id: cell for cell in plan.cells if cell.id in results}
-        # The cells that passed, by their reference.
-        self._sharing: dict[str | None, list[Cell]] = {}
-        for cell in self._cells.values():
-            self._fail_on_logged_nan(cell)
-            if self._passed(cell.id):
-                self._sharing.setdefault(cell.reference, []).append(cell)
+        self._cases: dict[str, Case] = {}  # by cell
+        self._passed_by_reference: dict[str | None, list[Cell]] = {}
+        for cell in plan.cells:
+            if cell.id in results:
+                self._cases[cell.id] = plan.cases[cell.case]
+                self._fail_on_logged_nan(cell.id)
+                if self._passed(cell.id):
+                    self._passed_by_reference.setdefault(cell.reference, []).append(cell)
+
+    def compare(self, cell: Cell) -> tuple[Result, Divergence | None, str | None]:
+        """Return the cell's result, which is `flaky` if its own runs disagree, and its verdict.
+
+        The third value names a cell with other numbers, where their reference did not pass.
+        """
+        result, reference = self._results[cell.id], self._passed(cell.reference)
+        if result.status == "fail" and result.traces and reference and reference.traces:
+            return result, self._traces.judge_failure(result, reference), None
+        if result.status != "pass" or not (_has_numbers(result) or _has_numbers(reference)):
+            return result, None, None
+        if not self._is_whole(result) or (reference and not self._is_whole(reference)):
+            detail = "the stored records are damaged"
+            damaged = Divergence(verdict="no-reference", reference=cell.reference, detail=detail)
+            return result, damaged, None
+        if result.traces:
+            self._traces.read(result)  # which notices damage, even in a cell that is not compared
+
+        own = self._between_repeats(result)
+        if reference and reference.cell != cell.id:
+            each = self._each_repeat(result, reference)
+            found = self._overall(result, reference, each)
+            result = _flaky_if_mixed(result, each)
+            if found.nan_line and result.status == "pass":
+                result = _with_nan(result, found.nan_line, in_every_repeat=True)
+        else:
+            found = Divergence(verdict="reference") if reference else self._no_reference(cell)
+            if self._is_unsteady(cell, own):
+                result = _flaky_if_mixed(result, [Divergence(verdict="identical"), *own])
+        noises = [between.rel_l2 for between in own if between.rel_l2 is not None]
+        if found.noise is not None:
+            noises.append(found.noise)
+        changes: dict[str, object] = {"reference": cell.reference}
+        changes["noise"] = max(noises, default=None)
+
+        differs_from = None
+        if not reference and (stand_in := self._counterpart(cell)):
+            other = self._overall(result, stand_in, self._each_repeat(result, stand_in))
+            if other.differs:
+                changes |= {"past_tolerance": other.past_tolerance, "layer": other.layer}
+                differs_from = stand_in.cell
+        return _flaky_if_control_failed(result), found.model_copy(update=changes), differs_from
+
+    def wanted_controls(self, runnable: Collection[str]) -> dict[str, int]:
+        """Choose the cells to run once more, each with the speed of its clock."""
+        wanted: dict[str, int] = {}
+        for cells in self._passed_by_reference.values():
+            for cell in cells:
+                if cell.id in runnable and self._is_whole(self._results[cell.id]):
+                    wanted |= self._control_for(cell, runnable)
+        # What stays in the user's writable mounts must not come from a run with a wrong clock.
+        for cell_id in self._cases.keys() & runnable:
+            controls, mounts = self._results[cell_id].controls, self._cases[cell_id].mounts
+            if controls and controls[-1].speed != PLAIN and any(m.writable for m in mounts):
+                wanted.setdefault(cell_id, PLAIN)
+        return wanted
 
     def _read_file(self, cell_id: str, repeat: int) -> Records:
         records = read_stored(self._root, self._results[cell_id], repeat)
@@ -37,166 +102,180 @@ class Comparer:
             self.damaged[self._results[cell_id].records[repeat]] = None
         return records
 
+    def _is_whole(self, result: Result) -> bool:
+        return all(self._read(result.cell, repeat).whole for repeat in _repeats(result))
+
     def _passed(self, cell_id: str | None) -> Result | None:
         result = self._results.get(cell_id or "")
         return result if result and result.status == "pass" else None
 
-    def _fail_on_logged_nan(self, cell: Cell) -> None:
-        result, case = self._passed(cell.id), self._plan.cases[cell.case]
+    def _fail_on_logged_nan(self, cell_id: str) -> None:
+        result, case = self._passed(cell_id), self._cases[cell_id]
         if not (result and result.records) or case.outputs == ():
             return
-        from repromatrix.compare.printed.records import logged_nan  # NumPy is slow to import
+        from repromatrix.compare.printed.compare import logged_nan  # NumPy is slow to import
 
-        lines = [logged_nan(self._read(cell.id, n), case.ignore) for n in _repeats(result)]
-        if line := next(filter(None, lines), None):
-            self._results[cell.id] = _with_nan(result, line, in_every_repeat=all(lines))
-
-    def compare(self, cell: Cell) -> tuple[Result, Divergence | None, str | None]:
-        """Return the cell's result, which is `flaky` if only some repeats differ, and its verdict.
-
-        The third value names a cell with other numbers, where their reference did not pass.
-        """
-        result, reference = self._results[cell.id], self._passed(cell.reference)
-        if result.status == "fail" and result.traces and reference and reference.traces:
-            return result, self._traces.judge_failure(result, reference), None
-        has_numbers = any(r and (r.records or r.traces) for r in (result, reference))
-        if result.status != "pass" or not has_numbers:
-            return result, None, None
-        if not (self._is_whole(result) and self._is_whole(reference)):
-            detail = "the stored records are damaged"
-            damaged = Divergence(verdict="no-reference", reference=cell.reference, detail=detail)
-            return result, damaged, None
-        if result.traces:
-            self._traces.read(result)  # which notices damage, even in a cell that is not compared
-
-        own = self._between_repeats(cell)
-        if reference and reference.cell != cell.id:
-            each = self._against(cell, reference)
-            found = _worst(each)
-            result = _flaky_if_mixed(result, each)
-            if found.nan_line and result.status == "pass":
-                result = _with_nan(result, found.nan_line)
-        else:
-            found = Divergence(verdict="reference") if reference else self._no_reference(cell)
-            if any(d.differs for d in own) and not self._is_reproduced(cell):
-                result = _flaky_if_mixed(result, [Divergence(verdict="identical"), *own])
-        noises = [d.rel_l2 for d in own if d.rel_l2 is not None] + [found.noise]
-        noise = max((noise for noise in noises if noise is not None), default=None)
-        found = found.model_copy(update={"reference": cell.reference, "noise": noise})
-
-        stand_in = None if reference else self._counterpart(cell)
-        if stand_in and (other := _worst(self._against(cell, stand_in))).differs:
-            moved = {"past_tolerance": other.past_tolerance, "layer": other.layer}
-            return result, found.model_copy(update=moved), stand_in.cell
-        return result, found, None
-
-    def _is_whole(self, result: Result | None) -> bool:
-        return result is None or all(self._read(result.cell, n).whole for n in _repeats(result))
+        lines = []
+        for repeat in _repeats(result):
+            if line := logged_nan(self._read(cell_id, repeat), case.ignore):
+                lines.append(line)
+        if lines:
+            self._results[cell_id] = _with_nan(result, lines[0], len(lines) == len(result.records))
 
     def _no_reference(self, cell: Cell) -> Divergence:
-        reference = self._results.get(cell.reference or "")
-        state = f"is {reference.status}" if reference else "is not in this run"
-        detail = f"the reference {state}" if cell.reference else "the matrix has no such cell"
+        if not cell.reference:
+            detail = "the matrix has no such cell"
+        elif cell.reference in self._results:
+            detail = f"the reference is {self._results[cell.reference].status}"
+        else:
+            detail = "the reference is not in this run"
         return Divergence(verdict="no-reference", detail=detail)
 
     def _counterpart(self, cell: Cell) -> Result | None:
         """Without their default reference, the cells that share it must agree with the first."""
         other = self._passed(cell.reference)
-        if not other and cell.reference and not self._plan.cases[cell.case].names_reference:
-            other = self._results[self._sharing[cell.reference][0].id]
+        if not other and cell.reference and not self._cases[cell.id].names_reference:
+            other = self._results[self._passed_by_reference[cell.reference][0].id]
         return other if other and other.cell != cell.id else None
 
-    def _against(self, cell: Cell, other: Result, with_traces: bool = True) -> list[Divergence]:
+    def _between(
+        self, ours: Result, theirs: Result, repeat: int, their_repeat: int, with_traces: bool = True
+    ) -> Divergence:
+        case = self._cases[ours.cell]
+        sides = self._read(ours.cell, repeat), self._read(theirs.cell, their_repeat)
+        found = compare_records(case, *sides)
+        if not with_traces:
+            return found
+        return self._traces.judge(found, ours, theirs, case.tolerance, repeat, their_repeat)
+
+    def _each_repeat(
+        self, ours: Result, theirs: Result, with_traces: bool = True
+    ) -> list[Divergence]:
         """Compare each repeat with the other cell's repeat of the same seed."""
-        case, result, each = self._plan.cases[cell.case], self._results[cell.id], []
-
-        def between(ours: int, theirs: int) -> Divergence:
-            found = compare_records(case, self._read(cell.id, ours), self._read(other.cell, theirs))
-            if not with_traces:
-                return found
-            return self._traces.judge(found, result, other, case.tolerance, ours, theirs)
-
-        for repeat in _repeats(result):
-            if repeat < other.repeat:
-                found = between(repeat, repeat)
+        each = []
+        for repeat in _repeats(ours):
+            if repeat < theirs.repeat:
+                found = self._between(ours, theirs, repeat, repeat, with_traces)
                 # If the other cell has one odd repeat, this one is not to blame for it.
-                if repeat and found.differs and not (with_first := between(repeat, 0)).differs:
-                    found = with_first
+                if repeat and found.differs:
+                    with_first = self._between(ours, theirs, repeat, 0, with_traces)
+                    found = found if with_first.differs else with_first
                 each.append(found)
-            elif case.seed is None:
-                each.append(between(repeat, 0))
+            elif self._cases[ours.cell].seed is None:
+                each.append(self._between(ours, theirs, repeat, 0, with_traces))
         return each
 
-    def _between_repeats(self, cell: Cell) -> list[Divergence]:
+    def _overall(self, ours: Result, theirs: Result, each: list[Divergence]) -> Divergence:
+        """A repeat whose seed the other cell never ran holds only if the seed changes nothing."""
+        found = _worst(each)
+        for repeat in _repeats(ours)[len(each) :]:
+            if not found.differs and self._between(ours, theirs, repeat, 0).differs:
+                detail = (
+                    f"repeat {repeat + 1} has other numbers, but {theirs.cell} was not run with "
+                    f"its seed. Run both with --repeat {ours.repeat}"
+                )
+                return Divergence(verdict="incomparable", detail=detail)
+        return found
+
+    def _between_repeats(self, result: Result) -> list[Divergence]:
         """What a case names must be repeatable, so no wobble excuses a difference here."""
-        case, result, each = self._plan.cases[cell.case], self._results[cell.id], []
+        case, each = self._cases[result.cell], []
+        first = self._read(result.cell, 0).named().without_wobble()
         for repeat in _repeats(result)[1:]:
-            sides = (self._read(cell.id, n).named().without_wobble() for n in (repeat, 0))
-            found = compare_records(case, *sides)
+            later = self._read(result.cell, repeat).named().without_wobble()
+            found = compare_records(case, later, first)
             each.append(self._traces.judge(found, result, result, case.tolerance, repeat))
         return each
 
-    def _is_reproduced(self, cell: Cell) -> bool:
-        """If another cell has the same numbers in each repeat, they differ only by their seeds."""
-        case, result = self._plan.cases[cell.case], self._results[cell.id]
-        for other in self._sharing[cell.reference] if case.seed is not None else ():
-            theirs = self._results[other.id]
-            if other.id == cell.id or theirs.repeat != result.repeat:
-                continue
-            for repeat in _repeats(result):
-                sides = (self._read(c.id, repeat).without_wobble() for c in (other, cell))
-                found = compare_records(case, *sides)
-                if self._traces.judge(
-                    found, theirs, result, case.tolerance, repeat, repeat
-                ).differs:
-                    break
-            else:
-                return True
-        return False
+    def _is_unsteady(self, cell: Cell, between_repeats: list[Divergence]) -> bool:
+        """Whether a cell's repeats differ, and by more than their seeds explain.
 
-    def wanted_controls(self, runnable: Collection[str]) -> dict[str, int]:
-        """Choose the cells to run once more, each with the speed of its clock."""
-        wanted: dict[str, int] = {}
-        for cells in self._sharing.values():
-            for cell in cells:
-                if cell.id in runnable and self._is_whole(self._results[cell.id]):
-                    wanted |= self._control_for(cell, runnable)
-        for cell_id in self._cells.keys() & runnable - wanted.keys():
-            if must_end_plainly(self._case_of(cell_id), self._results[cell_id]):
-                wanted[cell_id] = PLAIN
-        return wanted
+        The seeds explain it if another cell has the same numbers in each repeat.
+        """
+        if not any(found.differs for found in between_repeats):
+            return False
+        if self._cases[cell.id].seed is None:
+            return True
+        others = self._passed_by_reference[cell.reference]
+        return not any(self._reproduces(other.id, cell.id) for other in others)
+
+    def _reproduces(self, other_id: str, cell_id: str) -> bool:
+        case, ours, theirs = self._cases[cell_id], self._results[other_id], self._results[cell_id]
+        if ours is theirs or ours.repeat != theirs.repeat:
+            return False
+        for repeat in _repeats(theirs):
+            sides = [self._read(side, repeat).without_wobble() for side in (other_id, cell_id)]
+            found = compare_records(case, *sides)
+            if self._traces.judge(found, ours, theirs, case.tolerance, repeat, repeat).differs:
+                return False
+        return True
 
     def _control_for(self, cell: Cell, runnable: Collection[str]) -> dict[str, int]:
         result, other = self._results[cell.id], self._counterpart(cell)
         reference = self._results.get(cell.reference or "")
         if cell.reference and (reference is None or reference.status == "not-run"):
             # Its results will meet the reference's elsewhere, where nothing can be run again.
-            return self._next_control(cell.id)
+            return self._next_control(result)
         if other is None:
-            is_steady = not any(d.differs for d in self._between_repeats(cell))
-            return {} if is_steady or self._is_reproduced(cell) else self._next_control(cell.id)
+            is_unsteady = self._is_unsteady(cell, self._between_repeats(result))
+            return self._next_control(result) if is_unsteady else {}
         if not ((result.records or other.records) and self._is_whole(other)):
             return {}
-        found = _worst(self._against(cell, other, with_traces=False))
+        found = _worst(self._each_repeat(result, other, with_traces=False))
         if found.verdict != "diverged" or found.nan_line:
             return {}
         if other.cell not in runnable:
-            return self._next_control(cell.id, found.is_close)
-        if wanted := self._next_control(other.cell, found.is_close):
+            return self._next_control(result, found.is_close)
+        if wanted := self._next_control(other, found.is_close):
             return wanted
         # The cell may wobble where its reference does not, as a GPU does beside a CPU.
-        is_unlike = result.observed.gpu not in (None, other.observed.gpu)
-        if is_unlike or (found.rel_l2 is not None and found.rel_l2 < _MOST_OWN_WOBBLE):
-            return self._next_control(cell.id)
+        is_on_another_gpu = result.observed.gpu not in (None, other.observed.gpu)
+        if is_on_another_gpu or (found.rel_l2 is not None and found.rel_l2 < _MOST_OWN_WOBBLE):
+            return self._next_control(result)
         return {}
 
-    def _next_control(self, cell_id: str, is_close: bool = False) -> dict[str, int]:
-        case, result = self._case_of(cell_id), self._results[cell_id]
-        speed = result.records and next_control(case, result, self._read(cell_id, 0), is_close)
-        return {cell_id: speed} if speed else {}
+    def _next_control(self, result: Result, is_close: bool = False) -> dict[str, int]:
+        if not result.records:
+            return {}
+        speed = next_control(self._cases[result.cell], result, self._read(result.cell, 0), is_close)
+        return {result.cell: speed} if speed else {}
 
-    def _case_of(self, cell_id: str) -> Case:
-        return self._plan.cases[self._cells[cell_id].case]
+
+def compare_records(case: Case, ours: Records, theirs: Records) -> Divergence:
+    from repromatrix.compare.records import compare  # NumPy is slow to import
+
+    return compare(ours, theirs, case.tolerance, case.ignore)
+
+
+def next_control(case: Case, result: Result, records: Records, is_close: bool) -> int | None:
+    """Return the speed of the clock for one more run of a cell, or None if its noise is known.
+
+    `is_close` says that a difference is small enough to be a wobble that has not shown yet.
+    """
+    speeds = [control.speed for control in result.controls]
+    fast, plain = records.controls.fast, records.controls.plain
+    if not speeds:
+        return FAST
+    if speeds == [FAST] and not fast:  # the script failed in that run
+        return GENTLE
+
+    def moved(run: Records) -> bool:
+        return compare_records(case, run, records.without_wobble()).differs
+
+    wanted = 0
+    if any(moved(run) for run in plain):
+        wanted = _RUNS_FOR_WOBBLE
+    elif is_close or not fast or any(moved(run) for _, run in fast):
+        wanted = _RUNS_FOR_A_DOUBT
+    done = speeds.count(PLAIN) + speeds.count(MOST_PLAIN_SPEED)
+    if done >= wanted:
+        return None
+    # The second has a clock of twice the speed, which shows whether a deadline is near.
+    return MOST_PLAIN_SPEED if done == 1 else PLAIN
+
+
+def _has_numbers(result: Result | None) -> bool:
+    return bool(result and (result.records or result.traces))
 
 
 def _repeats(result: Result) -> range:
@@ -204,20 +283,34 @@ def _repeats(result: Result) -> range:
 
 
 def _worst(each: list[Divergence]) -> Divergence:
-    return max(each, key=lambda d: (_BEST_FIRST.index(d.verdict), d.rel_l2 or 0))
+    return max(each, key=lambda found: (_BEST_FIRST.index(found.verdict), found.rel_l2 or 0))
 
 
 def _flaky_if_mixed(result: Result, each: list[Divergence]) -> Result:
-    found = _worst(each)
-    if not found.differs or all(d.differs for d in each):
+    worst = _worst(each)
+    if not worst.differs or all(found.differs for found in each):
         return result
-    evidence = f"{len(each)} repeats disagree: in repeat {each.index(found) + 1}, {found.detail}"
+    evidence = f"{len(each)} repeats disagree: in repeat {each.index(worst) + 1}, {worst.detail}"
     return result.model_copy(update={"status": "flaky", "evidence": evidence})
 
 
-def _with_nan(result: Result, line: str, in_every_repeat: bool = True) -> Result:
-    evidence = f"exited 0, but printed a NaN: {line}"
+def _flaky_if_control_failed(result: Result) -> Result:
+    """A script may well fail with a wrong clock. With the real one, nothing had changed."""
+    failed = any(run.speed == PLAIN and not run.records for run in result.controls)
+    if not failed or result.status != "pass":
+        return result
+    evidence = (
+        "it passed, but then failed, hung or printed nothing in a control run with the real "
+        "clock. Run it with --repeat 5 to see how"
+    )
+    return result.model_copy(update={"status": "flaky", "evidence": evidence})
+
+
+def _with_nan(result: Result, line: str, in_every_repeat: bool) -> Result:
+    status, evidence = "fail", f"exited 0, but printed a NaN: {line}"
     if not in_every_repeat:
-        evidence = f"{result.repeat} repeats disagree: one {evidence}"
-    failure = {"cause": "nan", "evidence": evidence, "advice": general_advice()["nan"]}
-    return result.model_copy(update={"status": "fail" if in_every_repeat else "flaky", **failure})
+        status, evidence = "flaky", f"{result.repeat} repeats disagree: one {evidence}"
+    advice = general_advice()["nan"]
+    return result.model_copy(
+        update={"status": status, "cause": "nan", "evidence": evidence, "advice": advice}
+    )

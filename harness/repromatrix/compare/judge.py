@@ -2,11 +2,18 @@
 
 from pathlib import Path
 
-from repromatrix.compare.settings import with_settings
 from repromatrix.compare.trace.blame import TraceComparison, compare_traces, with_trace
-from repromatrix.model import Divergence, Result
+from repromatrix.model import Divergence, Observed, Result, Setting
 from repromatrix.store.records import read_stored
 from repromatrix.store.traces import Trace, read_stored_trace
+
+_TF32_SWITCHES = {
+    "cudnn_tf32": "torch.backends.cudnn.allow_tf32 = False",
+    "matmul_tf32": "torch.backends.cuda.matmul.allow_tf32 = False",
+}
+_FIRST_WITH_TF32 = 80  # sm_80, the A100
+_MOST_FROM_TF32 = 1e-2
+_TRACES_KEPT = 3  # a long one is large
 
 
 class TraceJudge:
@@ -14,25 +21,8 @@ class TraceJudge:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._recent: dict[str, Trace] = {}  # a few only, since a long trace is large
+        self._recent: dict[str, Trace] = {}
         self.damaged: dict[str, None] = {}
-
-    def read(self, result: Result, repeat: int = 0) -> Trace:
-        name = result.traces[repeat]
-        trace = self._recent.pop(name, None) or read_stored_trace(self._root, result, repeat)
-        self._recent = dict([*self._recent.items(), (name, trace)][-3:])
-        if "damaged" in trace.unseen:
-            self.damaged[name] = None
-        return trace
-
-    def compare(
-        self, ours: Result, theirs: Result, repeat: int = 0, their_repeat: int = 0
-    ) -> TraceComparison:
-        if not (ours.traces and theirs.traces):
-            side = "the reference" if ours.traces else "this cell"
-            return TraceComparison(unknown=f"{side} was not traced")
-        traces = self.read(ours, repeat), self.read(theirs, their_repeat)
-        return compare_traces(*traces, (ours.observed, theirs.observed))
 
     def judge(
         self,
@@ -64,3 +54,65 @@ class TraceJudge:
             return None
         found = with_trace(None, traced, None).model_copy(update={"reference": reference.cell})
         return with_settings(found, failed.observed, reference.observed, traced.is_tf32)
+
+    def compare(
+        self, ours: Result, theirs: Result, repeat: int = 0, their_repeat: int = 0
+    ) -> TraceComparison:
+        if not (ours.traces and theirs.traces):
+            side = "the reference" if ours.traces else "this cell"
+            return TraceComparison(unknown=f"{side} was not traced")
+        traces = self.read(ours, repeat), self.read(theirs, their_repeat)
+        return compare_traces(*traces, uses_tf32(ours.observed), uses_tf32(theirs.observed))
+
+    def read(self, result: Result, repeat: int = 0) -> Trace:
+        name = result.traces[repeat]
+        trace = self._recent.pop(name, None) or read_stored_trace(self._root, result, repeat)
+        self._recent[name] = trace
+        if len(self._recent) > _TRACES_KEPT:
+            del self._recent[next(iter(self._recent))]
+        if "damaged" in trace.unseen:
+            self.damaged[name] = None
+        return trace
+
+
+def with_settings(
+    found: Divergence, ours: Observed, theirs: Observed, is_tf32: bool | None = None
+) -> Divergence:
+    """Say which of the settings that move numbers differ between two cells that diverge.
+
+    `is_tf32` says whether the traces put it down to TF32, and is None without traces.
+    """
+    their_settings, differing = _in_effect(theirs), {}
+    for name, value in _in_effect(ours).items():
+        if their_settings.get(name, value) != value:
+            differing[name] = their_settings[name], value
+    if not (found.differs and differing):
+        return found
+    listed = ", ".join(f"{name} {old} → {new}" for name, (old, new) in differing.items())
+    parts = [found.detail, f"settings that differ from the reference's: {listed}"]
+    switches = " and ".join(text for name, text in _TF32_SWITCHES.items() if name in differing)
+    if switches and is_tf32:
+        parts.insert(0, "this is TF32's rounding on the GPU, and no other error jumps")
+        parts.append(f"turn TF32 off with {switches}")
+    elif switches and is_tf32 is None and (found.rel_l2 or 1) < _MOST_FROM_TF32:
+        parts.append(f"TF32 alone can move numbers this far; turn it off with {switches}")
+    detail = "; ".join(filter(None, parts))
+    return found.model_copy(update={"detail": detail, "settings": differing})
+
+
+def uses_tf32(seen: Observed) -> set[str]:
+    """Name the TF32 switches that are on, and on hardware where they do something."""
+    if (seen.capability or 0) < _FIRST_WITH_TF32:
+        return set()
+    return {name for name in _TF32_SWITCHES if seen.settings.get(name)}
+
+
+def _in_effect(seen: Observed) -> dict[str, Setting]:
+    """A CPU cell has cuDNN's switches too, and TF32 allowed, but neither touches it."""
+    settings: dict[str, Setting] = {}
+    for name, value in seen.settings.items():
+        if name in _TF32_SWITCHES:
+            settings[name] = name in uses_tf32(seen)
+        elif seen.gpu or not name.startswith("cudnn"):
+            settings[name] = value
+    return settings

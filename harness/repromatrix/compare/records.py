@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import partial
 
 import numpy as np
 
@@ -16,12 +15,12 @@ from repromatrix.compare.arrays import (
     largest_so_far,
     measure,
 )
-from repromatrix.compare.printed.compare import TextError, TextRules, compare_exactly
+from repromatrix.compare.printed.compare import TextError, compare_exactly, compare_printed
 from repromatrix.compare.printed.numbers import PRINTED
-from repromatrix.compare.printed.records import compare_text
 from repromatrix.disk.files import digest
 from repromatrix.model import STREAMS, Divergence, Extent
-from repromatrix.store.records import Controls, Header, Numbers, Records, Series, group_positions
+from repromatrix.store.records import Controls, Records
+from repromatrix.store.series import Header, Numbers, Series, group_positions
 
 Tolerance = float | dict[str, float] | None
 
@@ -55,7 +54,13 @@ class SeriesError:
     texts: dict[int, TextError]  # by step, for a series of texts
     ignored: dict[str, int] = field(default_factory=dict)
     wobble: float = 0  # the largest that excused a difference
+    is_close: bool = False
     nan_line: str | None = None
+
+    @property
+    def past(self) -> Numbers:
+        """The steps that are past tolerance."""
+        return self.steps.compress(self.steps["past"])
 
 
 def compare(
@@ -64,62 +69,104 @@ def compare(
     if obstacle := _mismatch(cell.named(), reference.named()):
         return Divergence(verdict="incomparable", detail=obstacle)
     errors = list(series_errors(cell, reference, tolerance, ignore))
-    rel_l2, max_abs = (
-        max((float(error.steps[column].max()) for error in errors), default=0.0)
-        for column in ("rel_l2", "max_abs")
-    )
-    details = [f"'{e.label}' is {e.retyped[0]}, not {e.retyped[1]}" for e in errors if e.retyped]
-    identical = not details and not any(error.steps["differs"].any() for error in errors)
-    past = [(row, e) for e in errors for row in e.steps[e.steps["past"]][:1]]
-    texts = [text for error in errors for text in error.texts.values()]
+    steps = np.concatenate([np.zeros(0, _FIELDS), *[error.steps for error in errors]])
+    past, extents, ignored = [], {}, {}
+    remark = nan_line = None
+    for error in errors:
+        ignored.update(error.ignored)
+        nan_line = nan_line or error.nan_line
+        if error.retyped and not remark:
+            remark = f"'{error.label}' is {error.retyped[0]}, not {error.retyped[1]}"
+        if len(error.past):
+            past.append(error)
+            extents.update(_extents(error, cell))
     found = Divergence(
-        verdict="diverged" if past else "identical" if identical else "within",
-        rel_l2=rel_l2 if math.isfinite(rel_l2) else None,
-        max_abs=max_abs if math.isfinite(max_abs) else None,
+        verdict="within" if remark or steps["differs"].any() else "identical",
+        rel_l2=_largest(steps["rel_l2"]),
+        max_abs=_largest(steps["max_abs"]),
         noise=max((error.wobble for error in errors), default=0) or None,
-        detail=next(iter(details), None),
-        past_tolerance={name: size for e in errors for name, size in _extents(e, cell).items()},
-        ignored={name: count for e in errors for name, count in e.ignored.items()},
+        detail=remark,
+        past_tolerance=extents,
+        ignored=ignored,
         control_runs=len(cell.controls) + len(reference.controls),
-        is_close=any(text.is_close for text in texts),
-        nan_line=next((e.nan_line for e in errors if e.nan_line), None),
+        is_close=any(error.is_close for error in errors),
+        nan_line=nan_line,
     )
     if not past:
         return found
-    row, error = min(past, key=lambda pair: int(pair[0]["offset"]))
-    label, step = error.label, int(row["step"])
-    header = (cell.series.get(label) or reference.series[label]).header(step)
-    lines = tuple(error.texts[step].lines) if step in error.texts else ()
+    first = min(past, key=lambda error: int(error.past["offset"][0]))
+    return _diverged(found, first, cell.series.get(first.label) or reference.series[first.label])
+
+
+def series_errors(
+    cell: Records, reference: Records, tolerance: Tolerance, ignore: Sequence[str] = ()
+) -> Iterator[SeriesError]:
+    """Yield the errors of the steps that both have in one shape, though others may not match."""
+    for label, series in (cell.series | reference.series).items():
+        header = series.header()
+        ours, theirs = cell.series.get(label), reference.series.get(label)
+        if header.is_numbers_only or (ours and theirs and header.is_printed):
+            yield _printed_error(cell, reference, ours or series, tolerance, ignore)
+        elif ours and theirs and (error := _step_errors(ours, theirs, tolerance)):
+            if len(error.past) and not header.is_text:
+                _excuse_noise(error, reference.controls, tolerance)
+                _excuse_noise(error, cell.controls, tolerance)
+            yield error
+
+
+def noise_between(repeats: Sequence[Records], tolerance: Tolerance) -> dict[tuple[str, int], float]:
+    """Return, by label and step, the largest error of a cell's later repeats from its first."""
+    worst: dict[tuple[str, int], float] = {}
+    for repeat in repeats[1:]:
+        for error in series_errors(repeat.named(), repeats[0].named(), tolerance):
+            for step, rel_l2 in error.steps[["step", "rel_l2"]].tolist():
+                worst[error.label, step] = max(worst.get((error.label, step), 0.0), rel_l2)
+    return worst
+
+
+def _largest(errors: Numbers) -> float | None:
+    largest = float(errors.max(initial=0))
+    return largest if math.isfinite(largest) else None
+
+
+def _diverged(found: Divergence, error: SeriesError, series: Series) -> Divergence:
+    """Add to the verdict where a series first went past its tolerance, and how."""
+    row = error.past[0]
+    step = int(row["step"])
+    header = series.header(step)
+    lines = error.texts[step].lines if step in error.texts else []
     if lines:
         place = f" at step {step}" if len(error.steps) > 1 else ""
-        ours, theirs = (repr(t) if t else "nothing" for t in (lines[0].cell, lines[0].reference))
+        ours, theirs = _quoted(lines[0].cell), _quoted(lines[0].reference)
         how = f"{place} has {ours} in line {lines[0].line}, and the reference has {theirs}"
     elif header.dtype == "sha256":
         how = ": bytes differ, size of the change unknown. To measure it, save .npz or .safetensors"
     else:
         how = f" at step {step} is {_how_far(row, header.shape)}"
     if header.is_printed and not found.control_runs:
-        details = ["no control run shows whether that is noise"]
-    detail = "; ".join([f"'{label}'{how}", *details[:1]])
-    return found.model_copy(update={"first": label, "step": step, "detail": detail, "lines": lines})
+        how += "; no control run shows whether that is noise"
+    elif found.detail:
+        how += f"; {found.detail}"
+    where = {"first": error.label, "step": step, "lines": tuple(lines)}
+    return found.model_copy(
+        update={"verdict": "diverged", "detail": f"'{error.label}'{how}", **where}
+    )
+
+
+def _quoted(line: str | None) -> str:
+    return repr(line) if line else "nothing"
 
 
 def _extents(error: SeriesError, cell: Records) -> dict[str, Extent]:
     """Name each result of a series that is past tolerance, with how far it is."""
-    past = error.steps[error.steps["past"]]
-    if not len(past):
-        return {}
-    first = int(past["step"][0])
-    if first not in error.texts:
-        size = float(past["rel_l2"].max())
-        return {error.label: size if math.isfinite(size) else f"not finite from step {first}"}
-    extents: dict[str, Extent] = {}
-    for name, extent in error.texts[first].past.items():
-        extents[f"{error.label}: {name}"] = extent
-    if extents:
-        return extents
+    steps = error.past["step"].tolist()
+    if steps[0] not in error.texts:
+        size = _largest(error.past["rel_l2"])
+        return {error.label: f"not finite from step {steps[0]}" if size is None else size}
+    if named := error.texts[steps[0]].past:
+        return {f"{error.label}: {name}": extent for name, extent in named.items()}
     # Text that is compared exactly has no size, so a hash stands for what the cell had.
-    texts = [cell.series[error.label].text(step) for step in past["step"].tolist()]
+    texts = [cell.series[error.label].text(step) for step in steps]
     return {error.label: f"hash {digest(texts, 12)}"}
 
 
@@ -143,29 +190,10 @@ def _mismatch(cell: Records, reference: Records) -> str | None:
     for label, ours in cell.series.items():
         theirs = reference.series[label]
         for steps, their_steps in _aligned(ours, theirs):
-            shapes = _form(ours.header(steps[0])), _form(theirs.header(their_steps[0]))
-            if shapes[0] != shapes[1]:
-                return (
-                    f"'{label}' at step {steps[0]} has {shapes[0]}, "
-                    f"and the reference's has {shapes[1]}"
-                )
+            mine, other = _form(ours.header(steps[0])), _form(theirs.header(their_steps[0]))
+            if mine != other:
+                return f"'{label}' at step {steps[0]} has {mine}, and the reference's has {other}"
     return None
-
-
-def series_errors(
-    cell: Records, reference: Records, tolerance: Tolerance, ignore: Sequence[str] = ()
-) -> Iterator[SeriesError]:
-    """Yield the errors of the steps that both have in one shape, though others may not match."""
-    for label, series in (cell.series | reference.series).items():
-        header = series.header()
-        ours, theirs = cell.series.get(label), reference.series.get(label)
-        if header.is_numbers_only or (ours and theirs and header.is_printed):
-            yield _printed_error(cell, reference, ours or series, tolerance, ignore)
-        elif ours and theirs and (error := _step_errors(ours, theirs, tolerance)):
-            if error.steps["past"].any() and not header.is_text:
-                for side in (reference, cell):
-                    _excuse_noise(error, side.controls, tolerance)
-            yield error
 
 
 def _printed_error(
@@ -173,22 +201,19 @@ def _printed_error(
 ) -> SeriesError:
     header = series.header()
     allowed = _tolerance_for(header, tolerance)
-    rules = TextRules(
-        tolerance=PRINTED.tolerance if allowed is None else allowed,
-        tolerates_whole_numbers=_is_named(header, tolerance),
-        compares_words=not header.is_numbers_only,
-        tolerates_wobble=cell.controls.excuse_wobble and reference.controls.excuse_wobble,
-        is_log=header.is_numbers_only and header.name == "stderr",
-    )
-    text = compare_text((cell, reference), header, rules, ignore)
-    steps = _text_row(0, series, text, rules.tolerance, bool(text.lines))
+    if allowed is None:
+        allowed = PRINTED.tolerance
+    text = compare_printed(cell, reference, header, allowed, _is_named(header, tolerance), ignore)
     ignored = {f"{kind} in {header.label}": count for kind, count in text.ignored.items()}
     nan_line = text.nan_line if header.name in STREAMS else None
-    return SeriesError(header.label, steps, None, {0: text}, ignored, text.wobble, nan_line)
+    steps = _text_row(0, series, text, allowed)
+    return SeriesError(
+        header.label, steps, None, {0: text}, ignored, text.wobble, text.is_close, nan_line
+    )
 
 
-def _text_row(step: int, series: Series, text: TextError, limit: float, past: bool) -> Numbers:
-    figures = text.rel_l2, text.max_abs, limit, text.differs, past
+def _text_row(step: int, series: Series, text: TextError, tolerance: float) -> Numbers:
+    figures = text.rel_l2, text.max_abs, tolerance, text.differs, bool(text.lines)
     return np.array([(step, series.offsets[step], *figures, -1)], _FIELDS)
 
 
@@ -196,22 +221,24 @@ def _step_errors(ours: Series, theirs: Series, tolerance: Tolerance) -> SeriesEr
     is_double = _needs_double(ours, theirs)
     parts, retyped, texts = [], None, {}
     for steps, their_steps in _aligned(ours, theirs):
-        headers = ours.header(steps[0]), theirs.header(their_steps[0])
-        if headers[0].is_text and headers[1].is_text:
-            for step, other in zip(steps.tolist(), their_steps.tolist(), strict=True):
-                texts[step] = text = compare_exactly(ours.text(step), theirs.text(other))
-                parts.append(_text_row(step, ours, text, 0, text.differs))
-                if headers[0].dtype == "sha256":
-                    text.lines = []  # two hashes tell a reader nothing
-        elif _form(headers[0]) == _form(headers[1]):
-            if headers[0].dtype != headers[1].dtype:
-                retyped = retyped or (headers[0].dtype, headers[1].dtype)
-            precision = max(_precision(header.dtype, is_double) for header in headers)
-            allowed = _tolerance_for(headers[0], tolerance)
-            if not (precision.tolerance or _is_named(headers[0], tolerance)):
-                allowed = 0  # integers are ids and labels, unless the case says otherwise
-            for batches in zip(ours.batches(steps), theirs.batches(their_steps), strict=True):
-                parts.append(_batch_errors(ours, theirs, *batches, precision, allowed))
+        mine, other = ours.header(steps[0]), theirs.header(their_steps[0])
+        if _form(mine) != _form(other):
+            continue
+        if mine.is_text:
+            for step, their_step in zip(steps.tolist(), their_steps, strict=True):
+                texts[step] = compare_exactly(ours.text(step), theirs.text(their_step))
+                parts.append(_text_row(step, ours, texts[step], 0))
+                if mine.dtype == "sha256":
+                    texts[step].lines = []  # two hashes tell a reader nothing
+            continue
+        if mine.dtype != other.dtype and not retyped:
+            retyped = mine.dtype, other.dtype
+        precision = max(_precision(mine.dtype, is_double), _precision(other.dtype, is_double))
+        allowed = _tolerance_for(mine, tolerance)
+        if not (precision.tolerance or _is_named(mine, tolerance)):
+            allowed = 0  # integers are ids and labels, unless the case says otherwise
+        for batches in zip(ours.batches(steps), theirs.batches(their_steps), strict=True):
+            parts.append(_batch_errors(ours, theirs, *batches, precision, allowed))
     if not parts:
         return None
     steps = np.concatenate(parts)
@@ -223,12 +250,15 @@ def _excuse_noise(error: SeriesError, controls: Controls, tolerance: Tolerance) 
     label, steps = error.label, error.steps
 
     def between(first: Records | None, second: Records | None) -> Numbers | None:
-        ours, theirs = (side and side.series.get(label) for side in (first, second))
-        found = ours and theirs and _step_errors(ours, theirs, tolerance)
+        if not (first and second and label in first.series and label in second.series):
+            return None
+        found = _step_errors(first.series[label], second.series[label], tolerance)
         return found.steps if found and len(found.steps) == len(steps) else None
 
-    runs = itertools.combinations([controls.first, *controls.plain], 2)
-    distances = [found for pair in runs if (found := between(*pair)) is not None]
+    distances = []
+    for runs in itertools.combinations([controls.first, *controls.plain], 2):
+        if (distance := between(*runs)) is not None:
+            distances.append(distance)
     if not distances:
         return
     # A timing differs in every run. A loss that a deadline cut short does so only in the fast one.
@@ -243,7 +273,7 @@ def _excuse_noise(error: SeriesError, controls: Controls, tolerance: Tolerance) 
         return
     excused, wobbles = steps["past"].copy(), {}
     for column in ("rel_l2", "max_abs"):
-        widest = np.max([distance[column] for distance in distances], axis=0)
+        widest = np.array(distances)[column].max(axis=0)
         wobbles[column] = largest_so_far(np.nan_to_num(widest, posinf=0))
         excused &= steps[column] <= WOBBLE_FACTOR * wobbles[column]
     if excused.any():
@@ -263,10 +293,12 @@ def _tolerance_for(header: Header, tolerance: Tolerance) -> float | None:
     """What names this part alone comes before what names the whole, and a name before a glob."""
     if not isinstance(tolerance, dict):
         return tolerance
-    globs = list(filter(header.matches, tolerance))
-    own = (glob for glob in globs if not fnmatchcase(header.root, glob))
-    names = [header.name, *own, header.root, *globs]
-    return next((tolerance[name] for name in names if name in tolerance), None)
+    globs = [glob for glob in tolerance if header.matches(glob)]
+    own = [glob for glob in globs if not fnmatchcase(header.root, glob)]
+    for name in (header.name, *own, header.root, *globs):
+        if name in tolerance:
+            return tolerance[name]
+    return None
 
 
 def _batch_errors(
@@ -283,7 +315,10 @@ def _batch_errors(
         precision, limit = Precision(), math.inf
     elif allowed is None:
         limit = min(limit, _ELEMENT_LIMIT)
-    pieces = partial(_both_pieces, ours, theirs, steps, their_steps)
+
+    def pieces() -> Iterator[tuple[Numbers, Numbers]]:
+        return zip(ours.pieces(steps), theirs.pieces(their_steps), strict=True)
+
     distance = measure(pieces, len(steps), ours.header(steps[0]).size, precision, limit)
     rows = np.zeros(len(steps), _FIELDS)
     rows["step"], rows["offset"] = steps, ours.offsets[steps]
@@ -295,38 +330,40 @@ def _batch_errors(
     return rows
 
 
-def _both_pieces(
-    ours: Series, theirs: Series, steps: Numbers, their_steps: Numbers
-) -> Iterator[tuple[Numbers, Numbers]]:
-    return zip(ours.pieces(steps), theirs.pieces(their_steps), strict=True)
-
-
 def _aligned(ours: Series, theirs: Series) -> list[tuple[Numbers, Numbers]]:
     """Pair the steps of two series, in groups that have one header on each side."""
     shared = min(len(ours), len(theirs))
     steps = their_steps = np.arange(shared)
     # A pool's workers record in whatever order they finish, so their steps are paired by value.
-    if any(len({header.writer for header in side.headers}) > 1 for side in (ours, theirs)):
-        ordered = [_main_steps(side) for side in (ours, theirs)]
-        if len(ordered[0]) != len(ordered[1]):  # the main thread is one of the workers
-            ordered = [steps[:0], steps[:0]]
-        steps, their_steps = (
-            np.concatenate([first, rest[~np.isin(rest, first)]])[:shared]
-            for first, rest in zip(ordered, map(_by_value, (ours, theirs)), strict=True)
-        )
+    if len(set(_writers(ours))) > 1 or len(set(_writers(theirs))) > 1:
+        our_main, their_main = _main_steps(ours), _main_steps(theirs)
+        if len(our_main) != len(their_main):  # the main thread is one of the workers
+            our_main = their_main = np.arange(0)
+        steps = _by_value(ours, our_main)[:shared]
+        their_steps = _by_value(theirs, their_main)[:shared]
     groups = group_positions(ours.kinds[steps] * len(theirs.headers) + theirs.kinds[their_steps])
     return [(steps[group], their_steps[group]) for group in sorted(groups, key=lambda g: g[0])]
 
 
+def _writers(series: Series) -> list[str]:
+    return [header.writer for header in series.headers]
+
+
 def _main_steps(series: Series) -> Numbers:
     """Return the steps that the script's main thread recorded, whose order is meant."""
-    writers = np.array([header.writer for header in series.headers])
+    writers = np.array(_writers(series))
     main = {writer for writer in writers if writer.endswith(".main")}
-    return np.flatnonzero((writers == (main.pop() if len(main) == 1 else ""))[series.kinds])
+    if len(main) != 1:
+        return np.arange(0)
+    return np.flatnonzero((writers == main.pop())[series.kinds])
 
 
-def _by_value(series: Series) -> Numbers:
-    """Order steps by shape, and then by a weighted sum, which rounding noise barely moves."""
+@np.errstate(all="ignore")
+def _by_value(series: Series, first: Numbers) -> Numbers:
+    """After these first steps, order the rest by shape, and then by a weighted sum.
+
+    Rounding noise barely moves such a sum.
+    """
     shapes = sorted({header.shape for header in series.headers})
     shape_numbers, sums, not_finite = np.zeros((3, len(series)))
     for header, steps in series.by_header():
@@ -334,13 +371,15 @@ def _by_value(series: Series) -> Numbers:
         for values in series.pieces(steps):
             # Uneven weights, since normalised arrays all have the same plain sum.
             weights = np.sin(np.arange(values.shape[1]) ** 2.0 + 1)
-            with np.errstate(all="ignore"):  # arcsinh keeps a huge mask from drowning the rest
-                parts = np.arcsinh(values.real.astype(float) + 0.7 * values.imag) * weights
+            # arcsinh keeps a huge mask from drowning the rest.
+            parts = np.arcsinh(values.real.astype(float) + 0.7 * values.imag) * weights
             sums[steps] += np.where(np.isfinite(parts), parts, 0).sum(axis=1)
-            not_finite[steps] += (~np.isfinite(parts) * weights).sum(axis=1)
-    return np.lexsort((sums, not_finite, shape_numbers))
+            not_finite[steps] += np.where(np.isfinite(parts), 0, weights).sum(axis=1)
+    order = np.lexsort((sums, not_finite, shape_numbers))
+    return np.concatenate([first, order[~np.isin(order, first)]])
 
 
+@np.errstate(all="ignore")
 def _needs_double(*sides: Series) -> bool:
     """`loss.item()` is a float64 that holds a float32, and a whole series gives that away.
 
@@ -349,11 +388,12 @@ def _needs_double(*sides: Series) -> bool:
     all_whole = True
     for series in sides:
         for header, steps in series.by_header():
-            for values in series.pieces(steps) if header.dtype == "float64" else ():
-                with np.errstate(all="ignore"):
-                    if not np.array_equal(values.astype(np.float32), values, equal_nan=True):
-                        return True
-                    all_whole &= not (values % 1 > 0).any() and np.abs(values).max() < 1 << 23
+            if header.dtype != "float64":
+                continue
+            for values in series.pieces(steps):
+                if not np.array_equal(values.astype(np.float32), values, equal_nan=True):
+                    return True
+                all_whole &= not (values % 1 > 0).any() and np.abs(values).max() < 1 << 23
     return all_whole
 
 

@@ -1,20 +1,23 @@
-"""Comparing two texts line by line, and naming what differs beyond their noise."""
+"""Comparing two printed texts line by line, and naming what differs beyond their noise."""
 
 import itertools
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import more_itertools
 import numpy as np
+from more_itertools import ilen, longest_common_prefix, roundrobin
 
 from repromatrix.compare.arrays import WOBBLE_FACTOR
-from repromatrix.compare.printed.noise import TextNoise
-from repromatrix.compare.printed.numbers import Side, judge_numbers
-from repromatrix.compare.printed.pairing import Pairing, Rewording, pair
+from repromatrix.compare.printed.noise import PrintedRuns, TextNoise, printed_text
+from repromatrix.compare.printed.numbers import judge_numbers
+from repromatrix.compare.printed.pairing import Rewording, pair, shuffled_lines
 from repromatrix.compare.printed.text import (
     SLOT,
+    WARNING,
+    WORD,
     is_marked,
     is_name,
     is_whole,
@@ -22,28 +25,20 @@ from repromatrix.compare.printed.text import (
     unmarked,
 )
 from repromatrix.disk.files import digest
-from repromatrix.model import Extent, LineDifference
-from repromatrix.store.records import Numbers, group_positions
+from repromatrix.model import STREAMS, Extent, LineDifference
+from repromatrix.store.records import Records
+from repromatrix.store.series import Header, Numbers, group_positions
 
-MOST_LINES = 3
-_ANY_LINE, _ANY_NAME = "line *", "*"  # for differences that are too many to list
+_MOST_LINES = 3
 _MOST_NAMES = 20
-_MOST_NAMED = 2000
+_MOST_INSPECTED = 2000  # numbers, for whether their difference may be chance
 _SHOWN = 160  # characters of a line
-# How loggers mark a warning.
-WARNING = re.compile(r"\bWARN(?:ING)?\b(?!:root:)|Warning[:\]]|^\[W[ \d]|^W\d{4} |^\S+ ?\S*: W ")
-_WORD = re.compile(r"[^\W\d]+")
+_NAN_RESULT = re.compile(
+    r"(?i:loss|(?<![a-z])(?:acc(?:uracy)?|r?mse|mae|nll|elbo|ppl|perplexity))(?:[_/]\w{1,20})?"
+    r"""['"]?(?:[ :=]{1,20}(?:tensor\()?-?nan|[:=] ?NaN)\b"""
+)
 
-
-@dataclass(frozen=True)
-class TextRules:
-    """Says how strictly a text is compared."""
-
-    tolerance: float
-    tolerates_whole_numbers: bool = False
-    compares_words: bool = True
-    tolerates_wobble: bool = True
-    is_log: bool = False  # libraries write here too, and add or drop notices between releases
+_Lines = tuple[int | None, int | None]  # ours and theirs; a line that one side lacks is None
 
 
 @dataclass
@@ -61,95 +56,136 @@ class TextError:
     nan_line: str | None = None  # has a NaN where the reference has a number
 
 
+def compare_printed(
+    cell: Records,
+    reference: Records,
+    header: Header,
+    tolerance: float,
+    tolerates_whole_numbers: bool,
+    ignore: Sequence[str],
+) -> TextError:
+    """Compare the cell's and the reference's text of this name. One that is missing is empty."""
+    if printed_text(cell, header) == printed_text(reference, header):
+        return TextError()
+    # In a table or in JSON, `ignore` matches the column or the key, and not the lines.
+    if key := header.name.removeprefix(header.root).removeprefix(":"):
+        if any(re.search(pattern, key) for pattern in ignore):
+            return TextError(ignored=Counter(["what `ignore` matches"]))
+        ignore = ()
+    ours, theirs = PrintedRuns(cell, header, ignore), PrintedRuns(reference, header, ignore)
+    keys = ours.racing_lines() | theirs.racing_lines()
+    if header.is_numbers_only:
+        keys = shuffled_lines(ours.text, theirs.text) | keys
+    comparison = _Comparison(ours.noise(keys), theirs.noise(keys), header)
+    excuse_wobble = cell.controls.excuse_wobble and reference.controls.excuse_wobble
+    error = comparison.run(tolerance, tolerates_whole_numbers, excuse_wobble)
+    error.ignored.update(ours.dropped or theirs.dropped)
+    return error
+
+
 def compare_exactly(ours: str, theirs: str) -> TextError:
     error = TextError(differs=ours != theirs)
-    lines = enumerate(itertools.zip_longest(ours.split("\n"), theirs.split("\n")), start=1)
-    for number, (mine, other) in lines:
-        if mine != other and len(error.lines) < MOST_LINES:
+    lines = itertools.zip_longest(ours.split("\n"), theirs.split("\n"))
+    for number, (mine, other) in enumerate(lines, start=1):
+        if mine != other and len(error.lines) < _MOST_LINES:
             error.rel_l2 = error.max_abs = math.inf
             error.lines.append(_excerpt(number, mine, other))
     return error
 
 
-def compare_printed(ours: TextNoise, theirs: TextNoise, rules: TextRules) -> TextError:
-    """Each side is a text with its noise. What is noise on either side is noise."""
-    return _Comparison(ours, theirs, rules).run()
-
-
-@dataclass(frozen=True)
-class _Difference:
-    """Locates something that is past tolerance. A line that one side lacks is None."""
-
-    lines: tuple[int | None, int | None]
-    slot: int | None = None  # of our text
+def logged_nan(records: Records, ignore: Sequence[str]) -> str | None:
+    """Quote a line that gives NaN for a loss or a score. In a table, NaN may only mean `none`."""
+    for label in STREAMS:
+        if label not in records.series:
+            continue
+        header = records.series[label].header()
+        printed = printed_text(records, header)
+        if "nan" in printed.lower() and _NAN_RESULT.search(printed):  # reading it all is slow
+            for line in PrintedRuns(records, header, ignore).text.lines:
+                shown = unmarked(line)
+                if found := _NAN_RESULT.search(shown):
+                    return shown[max(found.end() - _SHOWN, 0) : found.end() + 60].strip()
+    return None
 
 
 class _Comparison:
-    """Compares two texts once."""
+    """Compares two texts once. What is noise on either side is noise."""
 
-    def __init__(self, ours: TextNoise, theirs: TextNoise, rules: TextRules) -> None:
-        self._noises, self._rules = (ours, theirs), rules
-        self._texts = self._ours, self._theirs = ours.text, theirs.text
+    def __init__(self, ours: TextNoise, theirs: TextNoise, header: Header) -> None:
+        self._noises, self._ours, self._theirs = (ours, theirs), ours.text, theirs.text
+        self._compares_words = not header.is_numbers_only
+        # Libraries write here too, and add or drop notices between releases.
+        self._is_log = header.is_numbers_only and header.name == "stderr"
         self._varying = ours.varying | theirs.varying
-        self._pairing: Pairing = pair(*self._texts, ours.periodic | theirs.periodic, self._varying)
-        self._error, self._found = TextError(), list[_Difference]()
-        # Our slots that either side knows to be noise.
-        self._left_out = ours.left_out.copy()
-        self._left_out[self._pairing.slots[0]] |= theirs.left_out[self._pairing.slots[1]]
-        self._unsized: set[tuple[int | None, int | None]] = set()
+        self._pairing = pair(ours.text, theirs.text, ours.periodic | theirs.periodic, self._varying)
+        our_slots, their_slots = self._pairing.slots
+        self._left_out = ours.left_out.copy()  # our slots that either side knows to be noise
+        self._left_out[our_slots] |= theirs.left_out[their_slots]
         self._unrelated: set[int] = set()  # our lines that only stand where another one does
+        self._found: dict[_Lines, int | None] = {}  # what differs, with our slot if that is it
+        self._error = TextError()
 
-    def run(self) -> TextError:
+    def run(self, tolerance: float, tolerates_whole: bool, excuse_wobble: bool) -> TextError:
         self._compare_lines()
         self._compare_wordings()
-        self._compare_values()
-        self._found.sort(key=lambda d: d.lines[0] if d.lines[0] is not None else d.lines[1] or 0)
-        for lines, differences in itertools.groupby(self._found, lambda d: d.lines):
-            if len(self._error.lines) < MOST_LINES:
-                self._error.lines.append(self._shown(lines, next(differences).slot))
+        slots = self._unequal_slots()
+        is_code = self._ours.is_code[slots[0]] | self._theirs.is_code[slots[1]]
+        for a, b in slots[:, is_code].T.tolist():
+            self._compare_codes(a, b)
+        self._compare_numbers(slots[:, ~is_code], tolerance, tolerates_whole, excuse_wobble)
+
+        for lines in sorted(self._found, key=_place)[:_MOST_LINES]:
+            self._error.lines.append(self._shown(lines))
         return self._error
 
     def _compare_lines(self) -> None:
-        alone = [list(lines) for lines in self._pairing.unpaired]
-        if self._rules.is_log:
-            for a, b in dict.fromkeys(r.lines for r in self._pairing.rewordings):
-                words = set(_WORD.findall(self._ours.wordings[a]))
-                if words.isdisjoint(_WORD.findall(self._theirs.wordings[b])):
+        only_ours, only_theirs = map(list, self._pairing.unpaired)
+        if self._is_log:
+            for (a, b), _ in self._pairing.rewordings:
+                words = set(WORD.findall(self._ours.wordings[a]))
+                is_unrelated = words.isdisjoint(WORD.findall(self._theirs.wordings[b]))
+                if is_unrelated and a not in self._unrelated:
                     self._unrelated.add(a)
-                    alone[0].append(a)
-                    alone[1].append(b)
-        for side, lines in enumerate(alone):
-            text, other = self._texts[side], self._texts[1 - side]
-            known = (set(other.wordings), set(other.lines)) if lines else (set(), set())
-            for line in lines:
-                if text.wordings[line] in self._varying:
-                    self._error.ignored["lines whose number varies from run to run"] += 1
-                elif self._is_notice(side, line, *known):
-                    self._error.ignored["notices that only one cell gives"] += 1
-                else:
-                    self._add_unsized((None, line) if side else (line, None))
-        if self._rules.compares_words and self._ours.wordings != self._theirs.wordings:
-            for before, (a, b) in itertools.pairwise(self._pairing.lines):
-                if b < before[1] and not self._varying:
+                    only_ours.append(a)
+                    only_theirs.append(b)
+        self._compare_lone_lines(only_ours, *self._noises)
+        self._compare_lone_lines(only_theirs, *reversed(self._noises))
+        if self._compares_words and not self._varying:
+            for (_, before), (a, b) in itertools.pairwise(self._pairing.lines):
+                if b < before:  # the lines are in another order
                     self._add_unsized((a, min(a, len(self._theirs.lines) - 1)))
                     self._error.is_close = True
                     break
 
-    def _is_notice(self, side: int, line: int, wordings: set[str], lines: set[str]) -> bool:
+    def _compare_lone_lines(self, lines: list[int], side: TextNoise, other: TextNoise) -> None:
+        if not lines:
+            return
+        their_wordings, their_lines = set(other.text.wordings), set(other.text.lines)
+        for line in lines:
+            if side.text.wordings[line] in self._varying:
+                self._error.ignored["lines whose number varies from run to run"] += 1
+            elif self._is_notice(side, line, their_wordings, their_lines):
+                self._error.ignored["notices that only one cell gives"] += 1
+            else:
+                self._add_unsized((line, None) if side is self._noises[0] else (None, line))
+
+    def _is_notice(
+        self, side: TextNoise, line: int, their_wordings: set[str], their_lines: set[str]
+    ) -> bool:
         """One more step of a series is a result, and so is a figure that the cell fails to log."""
-        text, noise = self._texts[side], self._noises[side]
-        if self._rules.compares_words:
+        text = side.text
+        if self._compares_words:
             return False
         if WARNING.search(text.lines[line]) or not text.has_number(line):
             return True
-        if not self._rules.is_log:
+        if not self._is_log:
             return False
-        if text.wordings[line] in wordings:
-            return text.lines[line] in lines
-        if side == 0:
+        if text.wordings[line] in their_wordings:
+            return text.lines[line] in their_lines
+        if side is self._noises[0]:
             return True
         for slot in text.slots_of(line):
-            if not (text.is_code[slot] or noise.left_out[slot] or is_whole(text.slots[slot])):
+            if not (text.is_code[slot] or side.left_out[slot] or is_whole(text.slots[slot])):
                 return False
         return True
 
@@ -157,55 +193,47 @@ class _Comparison:
         for rewording in self._pairing.rewordings:
             a, b = rewording.lines
             same_count = len(self._ours.slots_of(a)) == len(self._theirs.slots_of(b))
-            if a in self._unrelated or (same_count and not self._rules.compares_words):
+            if a in self._unrelated or (same_count and not self._compares_words):
                 continue
-            if self._is_noise(rewording, 0) or self._is_noise(rewording, 1):
+            if self._is_noise(rewording, 0, 1) or self._is_noise(rewording, 1, 0):
                 self._error.ignored["words that vary from run to run"] += 1
-            elif self._rules.compares_words or self._has_numbers(rewording):
+            elif self._compares_words or self._has_numbers(rewording):
                 self._add_unsized(rewording.lines)
 
-    def _is_noise(self, rewording: Rewording, side: int) -> bool:
+    def _is_noise(self, rewording: Rewording, side: int, other: int) -> bool:
         """Whether this side has only noise there. A timing may also grow, from `3s` to `1m 3s`."""
-        line, span = rewording.lines[side], rewording.tokens[side]
-        tokens, noisy = self._texts[side].tokens(line), self._noises[side].noisy_tokens(line)
-        if telling := [n for n in span if _is_telling(tokens[n])]:
-            return noisy.issuperset(telling)
-        others = self._texts[1 - side].tokens(rewording.lines[1 - side])
-        added = sum(_is_telling(others[n]) for n in rewording.tokens[1 - side])
-        return added <= 4 and not noisy.isdisjoint(range(span.start - 2, span.stop + 2))
+        noisy = self._noises[side].noisy_tokens(rewording.lines[side])
+        if words := self._words_and_values(rewording, side):
+            return noisy.issuperset(words)
+        span = rewording.tokens[side]
+        is_beside_noise = not noisy.isdisjoint(range(span.start - 2, span.stop + 2))
+        return is_beside_noise and len(self._words_and_values(rewording, other)) <= 4
+
+    def _words_and_values(self, rewording: Rewording, side: int) -> list[int]:
+        tokens = self._noises[side].text.tokens(rewording.lines[side])
+        return [n for n in rewording.tokens[side] if tokens[n] == SLOT or tokens[n][0].isalnum()]
 
     def _has_numbers(self, rewording: Rewording) -> bool:
-        for text, line, span in zip(self._texts, rewording.lines, rewording.tokens, strict=True):
-            tokens = text.tokens(line)
-            first = text.starts[line] + tokens[: span.start].count(SLOT)
-            if not text.is_code[first : first + tokens[span.start : span.stop].count(SLOT)].all():
-                return True
+        for text, line, span in zip((self._ours, self._theirs), *rewording, strict=True):
+            for position, slot in text.slots_by_token(line).items():
+                if position in span and not text.is_code[slot]:
+                    return True
         return False
 
-    def _compare_values(self) -> None:
+    def _unequal_slots(self) -> Numbers:
+        """Return the pairs of slots that are written differently, but for those that are noise."""
         ours, theirs = self._pairing.slots
         unequal = self._ours.slots[ours] != self._theirs.slots[theirs]
-        for line in self._unrelated:
-            first, end = np.searchsorted(ours, self._ours.starts[line : line + 2])
-            unequal[first:end] = False
-        ours, theirs = ours[unequal], theirs[unequal]
-        left_out = self._left_out[ours]
-        self._note_ignored(ours[left_out])
-        is_code = self._ours.is_code[ours] | self._theirs.is_code[theirs]
-        for a, b in zip(ours[is_code & ~left_out], theirs[is_code & ~left_out], strict=True):
-            self._compare_codes(int(a), int(b))
-        self._compare_numbers(ours[~is_code & ~left_out], theirs[~is_code & ~left_out])
+        unequal &= ~np.isin(self._ours.lines_of(ours), list(self._unrelated))
+        self._note_ignored(ours[unequal & self._left_out[ours]])
+        return self._pairing.slots[:, unequal & ~self._left_out[ours]]
 
     def _note_ignored(self, slots: Numbers) -> None:
-        if not len(slots):
-            return
-        _, firsts, counts = np.unique(
-            self._ours.series[slots], return_index=True, return_counts=True
-        )
-        for slot, count in zip(slots[firsts][:_MOST_NAMES], counts.tolist(), strict=False):
+        for group in group_positions(self._ours.series[slots])[:_MOST_NAMES]:
+            slot = slots[group[0]]
             kind = "times and ids" if self._ours.is_code[slot] else "timings"
             label = self._label_of(slot).rstrip("# ").rpartition("#")[2].strip()
-            self._error.ignored[f"{kind} after '{label}'" if label else kind] += count
+            self._error.ignored[f"{kind} after '{label}'" if label else kind] += len(group)
 
     def _compare_codes(self, a: int, b: int) -> None:
         mine, other = self._ours.slots[a], self._theirs.slots[b]
@@ -213,65 +241,61 @@ class _Comparison:
             self._error.ignored["the cell's own versions, paths and process ids"] += 1
         elif unmarked(mine) != unmarked(other):
             are_codes = self._ours.is_code[a] and self._theirs.is_code[b]
-            if self._rules.compares_words or not (are_codes and (is_name(mine) or is_name(other))):
+            if self._compares_words or not (are_codes and (is_name(mine) or is_name(other))):
                 self._error.is_close = True  # a clock in native code may not have ticked yet
                 self._add_unsized((self._ours.line_of(a), self._theirs.line_of(b)), a)
 
-    def _compare_numbers(self, ours: Numbers, theirs: Numbers) -> None:
-        error, rules = self._error, self._rules
+    def _compare_numbers(
+        self, slots: Numbers, tolerance: float, tolerates_whole: bool, excuse_wobble: bool
+    ) -> None:
+        error = self._error
         gaps, relative, past = judge_numbers(
-            Side.of(self._ours, ours),
-            self._theirs,
-            theirs,
-            rules.tolerance,
-            rules.tolerates_whole_numbers,
+            self._ours, self._theirs, slots, tolerance, tolerates_whole
         )
         if not gaps.any():
             return
         error.differs = True
-        wobble = np.maximum(self._noises[0].wobble[ours], self._noises[1].wobble[theirs])
-        excused = past & (gaps <= WOBBLE_FACTOR * wobble)
-        if excused.any():
-            error.wobble = float((relative * wobble / np.where(gaps, gaps, 1))[excused].max())
         error.rel_l2 = max(error.rel_l2, float(relative.max()))
         error.max_abs = max(error.max_abs, float(gaps.max()))
-        past &= ~excused
-        self._note_past(ours[past], theirs[past], relative[past], gaps[past], bool(wobble.any()))
+        wobble = np.maximum(self._noises[0].wobble[slots[0]], self._noises[1].wobble[slots[1]])
+        wobbles = excuse_wobble and wobble.any()
+        if wobbles:
+            excused = past & (gaps <= WOBBLE_FACTOR * wobble)
+            in_proportion = relative[excused] * wobble[excused] / gaps[excused]
+            error.wobble = float(in_proportion.max(initial=0))
+            past &= ~excused
+        if past.any():
+            self._note_lines(slots[:, past], gaps[past])
+            self._note_sizes(slots[0, past], relative[past], not (wobbles or tolerates_whole))
 
-    def _note_past(
-        self, ours: Numbers, theirs: Numbers, errors: Numbers, gaps: Numbers, wobbles: bool
-    ) -> None:
-        if not len(ours):
-            return
-        error = self._error
-        turned_nan = np.isnan(self._ours.values[ours]) & np.isfinite(self._theirs.values[theirs])
-        for slot in ours[turned_nan][:1]:
-            error.nan_line = self._ours.shown(self._ours.line_of(slot)).strip()[:_SHOWN]
-        # The same numbers in another order may come from workers that race.
-        written = self._ours.slots[ours[:_MOST_NAMED]], self._theirs.slots[theirs[:_MOST_NAMED]]
-        error.is_close |= sorted(written[0]) == sorted(written[1])
+    def _note_lines(self, slots: Numbers, gaps: Numbers) -> None:
+        """Note where numbers are past tolerance, and whether that may be chance or is a NaN."""
+        error, (ours, theirs) = self._error, slots
         lines = self._ours.lines_of(ours)
-        for n in np.unique(lines, return_index=True)[1][:MOST_LINES]:
-            self._found.append(_Difference((lines[n], self._theirs.line_of(theirs[n])), ours[n]))
-        for mine, other, gap in zip(*written, gaps, strict=False):
+        for n in np.unique(lines, return_index=True)[1][:_MOST_LINES]:
+            self._found.setdefault((lines[n], self._theirs.line_of(theirs[n])), ours[n])
+        turned_nan = np.isnan(self._ours.values[ours]) & np.isfinite(self._theirs.values[theirs])
+        if turned_nan.any():
+            error.nan_line = self._ours.shown(lines[turned_nan][0]).strip()[:_SHOWN]
+        our_numbers = self._ours.slots[ours[:_MOST_INSPECTED]]
+        their_numbers = self._theirs.slots[theirs[:_MOST_INSPECTED]]
+        # The same numbers in another order may come from workers that race.
+        error.is_close |= sorted(our_numbers) == sorted(their_numbers)
+        for mine, other, gap in zip(our_numbers, their_numbers, gaps, strict=False):
             error.is_close |= bool(gap <= 3.5 * max(last_digit(mine), last_digit(other)))
 
+    def _note_sizes(self, slots: Numbers, errors: Numbers, whole_numbers_are_ids: bool) -> None:
+        text = self._ours
+        series, lines = text.series[slots], text.lines_of(slots)
         # Finding a name is slow, so a long series has one name.
-        series = self._ours.series[ours]
         is_long = np.bincount(series)[series] > _MOST_NAMES
-        for group in group_positions(np.where(is_long, series, ours)):
-            first, size = group[0], float(errors[group].max())
-            slot = ours[first]
-            name = self._label_of(slot)
-            if not name:
-                place = f"line {self._ours.numbers[lines[first]]}"
-                column = slot - self._ours.starts[lines[first]]
-                is_one_line = lines[first] == lines[group[-1]]
-                name = f"{place if is_one_line else 'many lines'}, number {column + 1}"
+        for group in group_positions(np.where(is_long, series, slots)):
+            slot, line, size = slots[group[0]], lines[group[0]], float(errors[group].max())
+            place = f"line {text.numbers[line]}" if line == lines[group[-1]] else "many lines"
+            name = self._label_of(slot) or f"{place}, number {slot - text.starts[line] + 1}"
             # Another id or label is another divergence, however near it is.
-            is_label = is_whole(self._ours.slots[slot]) and not wobbles
-            if size == math.inf or (is_label and not self._rules.tolerates_whole_numbers):
-                self._note_extent(name, f"text: {' '.join(self._ours.slots[ours[group]])}")
+            if size == math.inf or (whole_numbers_are_ids and is_whole(text.slots[slot])):
+                self._note_extent(name, f"text: {' '.join(text.slots[slots[group]])}")
             else:
                 self._note_extent(name, size)
 
@@ -280,35 +304,34 @@ class _Comparison:
         ours, theirs = self._pairing.slots
         return self._noises[1].label_of(theirs[np.searchsorted(ours, slot)])
 
-    def _add_unsized(self, lines: tuple[int | None, int | None], slot: int | None = None) -> None:
-        if lines in self._unsized:
+    def _add_unsized(self, lines: _Lines, slot: int | None = None) -> None:
+        """Note a difference that has no size: in the words, in a code, or a line on one side."""
+        if lines in self._found:
             return
-        self._unsized.add(lines)
-        error = self._error
+        self._found[lines] = slot
+        error, (a, b) = self._error, lines
         error.differs, error.rel_l2, error.max_abs = True, math.inf, math.inf
-        self._found.append(_Difference(lines, slot))
-        if lines[0] is None:
-            assert lines[1] is not None
-            self._note_extent(f"line {self._theirs.numbers[lines[1]]} of the reference", "missing")
+        if a is None:
+            self._note_extent(f"line {self._theirs.numbers[b or 0]} of the reference", "missing")
         else:
-            spelled = self._without_noise(lines[0], is_paired=lines[1] is not None)
-            self._note_extent(f"line {self._ours.numbers[lines[0]]}", spelled)
+            self._note_extent(f"line {self._ours.numbers[a]}", self._without_noise(a, b is None))
 
-    def _without_noise(self, line: int, is_paired: bool) -> str:
+    def _without_noise(self, line: int, is_lone: bool) -> str:
         """Spell our line as the next run will. Of a line that only we have, no noise is known."""
         values = []
         for slot in self._ours.slots_of(line):
-            is_noise = self._left_out[slot] or is_marked(self._ours.slots[slot])
-            values.append("#" if is_noise or not is_paired else self._ours.slots[slot])
-        pieces = more_itertools.roundrobin(self._ours.wordings[line].split(SLOT), values)
+            is_noise = is_lone or self._left_out[slot] or is_marked(self._ours.slots[slot])
+            values.append("#" if is_noise else self._ours.slots[slot])
+        pieces = roundrobin(self._ours.wordings[line].split(SLOT), values)
         return f"text: {' '.join(' '.join(pieces).split())}"
 
     def _note_extent(self, name: str, extent: Extent) -> None:
         past = self._error.past
+        # Differences that are too many to list share a name.
         if name not in past and len(past) >= _MOST_NAMES and name.startswith("line "):
-            name = _ANY_LINE
+            name = "line *"
         elif name not in past and len(past) >= 10 * _MOST_NAMES:
-            name = _ANY_NAME
+            name = "*"
         earlier = past.get(name)
         if isinstance(extent, float):
             if not isinstance(earlier, str):
@@ -318,27 +341,33 @@ class _Comparison:
         else:
             past[name] = extent
 
-    def _shown(self, lines: tuple[int | None, int | None], slot: int | None) -> LineDifference:
-        a, b = lines
-        number = self._ours.numbers[a] if a is not None else self._theirs.numbers[b or 0]
-        mine = None if a is None else self._ours.shown(a)
+    def _shown(self, lines: _Lines) -> LineDifference:
+        (a, b), slot = lines, self._found[lines]
         other = None if b is None else self._theirs.shown(b)
-        return _excerpt(number, mine, other, None if slot is None else self._ours.column_of(slot))
+        if a is None:
+            return _excerpt(self._theirs.numbers[b or 0], None, other)
+        column = None if slot is None else self._ours.column_of(slot)
+        return _excerpt(self._ours.numbers[a], self._ours.shown(a), other, column)
 
 
-def _is_telling(token: str) -> bool:
-    return token == SLOT or token[0].isalnum()
+def _place(lines: _Lines) -> int:
+    """Return our line, or theirs if we lack it."""
+    return (lines[1] or 0) if lines[0] is None else lines[0]
 
 
 def _excerpt(
-    number: int, ours: str | None, theirs: str | None, at: int | None = None
+    number: int, ours: str | None, theirs: str | None, column: int | None = None
 ) -> LineDifference:
     """Of a long line, show the part around the difference."""
-    if at is None:
-        pairs = enumerate(zip(ours or "", theirs or "", strict=False))
-        at = next((n for n, (a, b) in pairs if a != b), 0)
-    is_long = max(len(ours or ""), len(theirs or "")) > _SHOWN
-    start = max(at - _SHOWN // 2, 0) if is_long else 0
-    lead = "..." if start else ""
-    cell, reference = (text and lead + text[start : start + _SHOWN] for text in (ours, theirs))
-    return LineDifference(line=number, reference=reference, cell=cell)
+    start = 0
+    if ours and theirs and max(len(ours), len(theirs)) > _SHOWN:
+        if column is None:
+            column = ilen(longest_common_prefix([ours, theirs]))
+        start = max(column - _SHOWN // 2, 0)
+
+    def part(line: str | None) -> str | None:
+        if not line:
+            return line
+        return ("..." if start else "") + line[start : start + _SHOWN]
+
+    return LineDifference(line=number, reference=part(theirs), cell=part(ours))

@@ -1,20 +1,21 @@
 """Finding, for each line and value of one text, its counterpart in another."""
 
 import difflib
-import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from more_itertools import map_reduce
+from more_itertools import ilen, longest_common_prefix, map_reduce
 
-from repromatrix.compare.printed.text import SLOT, Text, slots_in
-from repromatrix.store.records import Numbers
+from repromatrix.compare.printed.text import SLOT, Text, first_word
+from repromatrix.store.series import Numbers
 
 _MOST_TOKENS = 300  # that are searched for a match, which takes time by their square
-_WORD = re.compile(r"[^\W\d]+")
+_MOST_COLUMNS = 12
+
+SortKeys = dict[str, int]  # by wording: which value of the line says what it is about
 
 
 class Rewording(NamedTuple):
@@ -24,150 +25,161 @@ class Rewording(NamedTuple):
     tokens: tuple[range, range]
 
 
-@dataclass
-class Pairing:
-    """Holds what corresponds in two texts, and what does not. Ours comes first in each pair."""
+class Pairing(NamedTuple):
+    """What corresponds in two texts, and what does not. Ours comes first in each pair."""
 
     lines: list[tuple[int, int]]
-    slots: tuple[Numbers, Numbers]
-    rewordings: list[Rewording] = field(default_factory=list)
-    unpaired: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))
+    slots: Numbers  # a row of ours, in order, and a row of theirs
+    rewordings: list[Rewording]
+    unpaired: tuple[list[int], list[int]]  # lines
 
 
 def pair(
     ours: Text, theirs: Text, periodic: Collection[str] = (), by_step: Collection[str] = ()
 ) -> Pairing:
-    """Lines with a wording in `by_step` are paired by their step. Without one, they are paired
-    in order, but of `periodic` lines only the last.
+    """Lines with a wording in `by_step` are paired by their step.
+
+    Without a step, they are paired in order, but of `periodic` lines only the last.
     """
     if ours.wordings == theirs.wordings and not by_step:
-        lines = range(len(ours.lines))
-        slots = np.arange(len(ours.slots))
-        return Pairing(list(zip(lines, lines, strict=True)), (slots, slots))
+        slots = np.tile(np.arange(len(ours.slots)), (2, 1))
+        return Pairing(list(enumerate(range(len(ours.lines)))), slots, [], ([], []))
 
-    matcher = _LineMatcher(ours, theirs)
-    matcher.match_steps(by_step, periodic)
-    matcher.match_the_rest()
-    lines_paired = sorted(matcher.pairs)
-    alike = [(a, b) for a, b in lines_paired if ours.wordings[a] == theirs.wordings[b]]
-    our_lines, their_lines = np.array(alike, int).reshape(-1, 2).T
-    more_slots: list[tuple[int, int]] = []
-    rewordings: list[Rewording] = []
-    for a, b in lines_paired:
-        if ours.wordings[a] != theirs.wordings[b]:
-            _pair_tokens(ours, theirs, (a, b), more_slots, rewordings)
-    our_more, their_more = np.array(more_slots, int).reshape(-1, 2).T
-    our_slots = np.concatenate([slots_in(ours.starts, our_lines), our_more])
-    their_slots = np.concatenate([slots_in(theirs.starts, their_lines), their_more])
-    order = np.argsort(our_slots, kind="stable")
-    unpaired = (
-        sorted(set(range(len(ours.lines))) - {a for a, _ in lines_paired}),
-        sorted(set(range(len(theirs.lines))) - {b for _, b in lines_paired}),
-    )
-    return Pairing(lines_paired, (our_slots[order], their_slots[order]), rewordings, unpaired)
+    lines = _LineMatcher(ours, theirs).match(periodic, by_step)
+    alike, more_slots, rewordings = [], [], []
+    for a, b in lines:
+        if ours.wordings[a] == theirs.wordings[b]:
+            alike.append((a, b))
+        else:
+            paired, reworded = _pair_tokens(ours, theirs, a, b)
+            more_slots += paired
+            rewordings += reworded
+    our_lines, their_lines = _two_rows(alike)
+    slots = np.array([ours.slots_in(our_lines), theirs.slots_in(their_lines)])
+    slots = np.hstack([slots, _two_rows(more_slots)])
+    our_lines, their_lines = _two_rows(lines)
+    unpaired = _other_lines(ours, our_lines), _other_lines(theirs, their_lines)
+    return Pairing(lines, slots[:, np.argsort(slots[0])], rewordings, unpaired)
+
+
+def _two_rows(pairs: list[tuple[int, int]]) -> Numbers:
+    return np.array(pairs, int).reshape(-1, 2).T
+
+
+def _other_lines(text: Text, lines: Numbers) -> list[int]:
+    return sorted(set(range(len(text.lines))).difference(lines.tolist()))
+
+
+@dataclass(slots=True)
+class _Line:
+    text: Text
+    number: int
+    wording: str
+    is_last: bool  # of its wording, and so perhaps the final result
+    section: int = 0  # how many landmarks come before it
+
+    @property
+    def step(self) -> str | None:
+        return self.text.step_of(self.number)
+
+
+_Key = Callable[[_Line], Hashable]
 
 
 class _LineMatcher:
     """Pairs lines in several passes, the surest first. Each pass takes time by their number."""
 
     def __init__(self, ours: Text, theirs: Text) -> None:
-        self._texts = ours, theirs
-        self._left = [list(range(len(text.lines))) for text in self._texts]
-        self.pairs: list[tuple[int, int]] = []
+        self._ours, self._theirs = _lines_of(ours), _lines_of(theirs)  # those still unpaired
+        self._pairs: list[tuple[int, int]] = []
 
-    def match_steps(self, by_step: Collection[str], periodic: Collection[str]) -> None:
-        last = [{wording: n for n, wording in enumerate(text.wordings)} for text in self._texts]
-
-        def step(side: int, line: int) -> Hashable:
-            text = self._texts[side]
-            if text.wordings[line] not in by_step:
+    def match(self, periodic: Collection[str], by_step: Collection[str]) -> list[tuple[int, int]]:
+        def step(line: _Line) -> Hashable:
+            if line.wording not in by_step:
                 return None
-            number = text.step_of(line)
-            is_last = last[side][text.wordings[line]] == line  # and so perhaps the final result
-            if number is None and text.wordings[line] in periodic and not is_last:
+            if line.wording in periodic and line.step is None and not line.is_last:
                 return None
-            return text.wordings[line], number
+            return line.wording, line.step
 
-        self._match(step)
-        for side, text in enumerate(self._texts):
-            self._left[side] = [n for n in self._left[side] if text.wordings[n] not in by_step]
-
-    def match_the_rest(self) -> None:
-        first_words = []
-        for side, left in enumerate(self._left):
-            first_words.append([self._first_word(side, line) for line in left])
-        if first_words[0] == first_words[1]:
-            self._match(self._first_word)
-            return
+        self._match_by(step)
+        for lines in (self._ours, self._theirs):
+            lines[:] = [line for line in lines if line.wording not in by_step]
+        if _first_words(self._ours) == _first_words(self._theirs):
+            self._match_by(lambda line: "in order")
+            return sorted(self._pairs)
 
         # Wordings that both have equally often are landmarks. Other lines match between two.
-        counts = [Counter(self._wording(s, n) for n in self._left[s]) for s in (0, 1)]
-        landmarks = {w for w in counts[0] if counts[0][w] == counts[1][w]}
-        gaps: list[dict[int, int]] = [{}, {}]
-        for side, left in enumerate(self._left):
+        landmark = self._where_even(lambda line: line.wording)
+        for lines in (self._ours, self._theirs):
             passed = 0
-            for line in left:
-                passed += self._wording(side, line) in landmarks
-                gaps[side][line] = passed
-        self._match(lambda s, n: self._wording(s, n) if self._wording(s, n) in landmarks else None)
-        self._match_equal_gaps(gaps)
-        self._match(lambda s, n: (gaps[s][n], self._wording(s, n), self._texts[s].step_of(n)))
-        self._match(lambda s, n: (gaps[s][n], self._wording(s, n)))
-        self._match(self._wording)
-        self._match(lambda s, n: (gaps[s][n], self._first_word(s, n)))
-        self._match_equal_gaps(gaps)
+            for line in lines:
+                if landmark(line) is not None:
+                    passed += 1
+                line.section = passed
+        self._match_by(landmark)
+        self._match_by(self._where_even(lambda line: line.section))
+        self._match_by(lambda line: (line.section, line.wording, line.step))
+        self._match_by(lambda line: (line.section, line.wording))
+        self._match_by(lambda line: line.wording)
+        self._match_by(lambda line: (line.section, first_word(line.wording)))
+        self._match_by(self._where_even(lambda line: line.section))
+        return sorted(self._pairs)
 
-    def _match_equal_gaps(self, gaps: list[dict[int, int]]) -> None:
-        sizes = [Counter(gaps[side][line] for line in self._left[side]) for side in (0, 1)]
-        equal = {gap for gap in sizes[0] if sizes[0][gap] == sizes[1][gap]}
-        self._match(lambda side, line: gaps[side][line] if gaps[side][line] in equal else None)
+    def _where_even(self, key: _Key) -> _Key:
+        """Keep a key only where both texts have it equally often."""
+        ours, theirs = Counter(map(key, self._ours)), Counter(map(key, self._theirs))
+        return lambda line: key(line) if ours[key(line)] == theirs[key(line)] else None
 
-    def _match(self, key: Callable[[int, int], Hashable]) -> None:
+    def _match_by(self, key: _Key) -> None:
         """Pair the lines that have the same key, in their order. None is no key."""
-        waiting = map_reduce(self._left[1], lambda line: key(1, line), reducefunc=deque)
+        waiting = map_reduce(self._theirs, key, reducefunc=deque)
         waiting.pop(None, None)
-        ours_left, taken = [], set()
-        for line in self._left[0]:
-            if candidates := waiting.get(key(0, line)):
-                taken.add(other := candidates.popleft())
-                self.pairs.append((line, other))
+        unpaired, taken = [], set()
+        for line in self._ours:
+            if candidates := waiting.get(key(line)):
+                other = candidates.popleft().number
+                taken.add(other)
+                self._pairs.append((line.number, other))
             else:
-                ours_left.append(line)
-        self._left = [ours_left, [line for line in self._left[1] if line not in taken]]
+                unpaired.append(line)
+        self._ours = unpaired
+        self._theirs = [line for line in self._theirs if line.number not in taken]
 
-    def _wording(self, side: int, line: int) -> str:
-        return self._texts[side].wordings[line]
 
-    def _first_word(self, side: int, line: int) -> str:
-        word = _WORD.search(self._wording(side, line))
-        return word[0] if word else ""
+def _lines_of(text: Text) -> list[_Line]:
+    last = {wording: n for n, wording in enumerate(text.wordings)}
+    return [_Line(text, n, wording, last[wording] == n) for n, wording in enumerate(text.wordings)]
+
+
+def _first_words(lines: list[_Line]) -> list[str]:
+    return [first_word(line.wording) for line in lines]
 
 
 def _pair_tokens(
-    ours: Text,
-    theirs: Text,
-    lines: tuple[int, int],
-    slots: list[tuple[int, int]],
-    rewordings: list[Rewording],
-) -> None:
-    """Add what corresponds in two lines of different wording to `slots` and `rewordings`."""
-    tokens, slots_at = [], []
-    for text, line in zip((ours, theirs), lines, strict=True):
-        tokens.append(text.tokens(line))
-        slots_at.append(text.slots_by_token(line))
-        for position, slot in slots_at[-1].items():
-            if text.is_code[slot]:  # so that a time is not matched with a number
-                tokens[-1][position] = "<code>"
-    same_count = len(slots_at[0]) == len(slots_at[1])
-    if same_count:
-        slots += zip(slots_at[0].values(), slots_at[1].values(), strict=True)
-    for is_equal, our_span, their_span in _spans(*tokens):
+    ours: Text, theirs: Text, a: int, b: int
+) -> tuple[list[tuple[int, int]], list[Rewording]]:
+    """Return the slots that correspond in two lines of different wording, and what differs."""
+    our_slots, their_slots = ours.slots_by_token(a), theirs.slots_by_token(b)
+    slots, rewordings = [], []
+    for is_equal, our_span, their_span in _spans(_typed_tokens(ours, a), _typed_tokens(theirs, b)):
         if not is_equal:
-            rewordings.append(Rewording(lines, (our_span, their_span)))
-        elif not same_count:
-            for a, b in zip(our_span, their_span, strict=True):
-                if a in slots_at[0]:
-                    slots.append((slots_at[0][a], slots_at[1][b]))
+            rewordings.append(Rewording((a, b), (our_span, their_span)))
+            continue
+        for mine, other in zip(our_span, their_span, strict=True):
+            if mine in our_slots:
+                slots.append((our_slots[mine], their_slots[other]))
+    if len(our_slots) == len(their_slots):  # then the values pair up, whatever the words
+        slots = list(zip(ours.slots_of(a), theirs.slots_of(b), strict=True))
+    return slots, rewordings
+
+
+def _typed_tokens(text: Text, line: int) -> list[str]:
+    """Mark the codes among a line's tokens, so that a time is not matched with a number."""
+    tokens = text.tokens(line)
+    for position, slot in text.slots_by_token(line).items():
+        if text.is_code[slot]:
+            tokens[position] = "<code>"
+    return tokens
 
 
 def _spans(ours: list[str], theirs: list[str]) -> Iterator[tuple[bool, range, range]]:
@@ -177,26 +189,19 @@ def _spans(ours: list[str], theirs: list[str]) -> Iterator[tuple[bool, range, ra
         for kind, a, a_end, b, b_end in matcher.get_opcodes():
             yield kind == "equal", range(a, a_end), range(b, b_end)
         return
-    shortest, head, tail = min(len(ours), len(theirs)), 0, 0
-    while head < shortest and ours[head] == theirs[head]:
-        head += 1
-    while head + tail < shortest and ours[-1 - tail] == theirs[-1 - tail]:
-        tail += 1
+    head = ilen(longest_common_prefix([ours, theirs]))
+    tail = ilen(longest_common_prefix([reversed(ours[head:]), reversed(theirs[head:])]))
     our_tail, their_tail = len(ours) - tail, len(theirs) - tail
     yield True, range(head), range(head)
     yield False, range(head, our_tail), range(head, their_tail)
     yield True, range(our_tail, len(ours)), range(their_tail, len(theirs))
 
 
-# Putting lines in a fixed order, where workers print them in whatever order they finish.
+def racing_lines(first: Text, second: Text) -> SortKeys:
+    """Find the lines that workers print in whatever order they finish.
 
-
-Keys = dict[str, int]  # by wording: which value of the line says what it is about
-_MOST_COLUMNS = 12
-
-
-def racing_lines(first: Text, second: Text) -> Keys:
-    """Find the wordings for which two runs have the same values in a column, in another order."""
+    Two runs have the same values in a column of such lines, in another order.
+    """
     keys = {}
     others = _lines_by_wording(second)
     for wording, lines in _lines_by_wording(first).items():
@@ -204,8 +209,7 @@ def racing_lines(first: Text, second: Text) -> Keys:
             continue
         most_values = 1
         for column in range(min(wording.count(SLOT), _MOST_COLUMNS)):
-            ours = first.slots[first.starts[lines] + column].tolist()
-            theirs = second.slots[second.starts[others[wording]] + column].tolist()
+            ours, theirs = _column(first, lines, column), _column(second, others[wording], column)
             # A few values that repeat may be a result that wobbles, and not an id.
             is_id = len(set(ours)) > max(most_values, len(ours) / 2)
             if is_id and ours != theirs and sorted(ours) == sorted(theirs):
@@ -213,7 +217,7 @@ def racing_lines(first: Text, second: Text) -> Keys:
     return keys
 
 
-def shuffled_lines(ours: Text, theirs: Text) -> Keys:
+def shuffled_lines(ours: Text, theirs: Text) -> SortKeys:
     """Find the lines that two cells have alike but for their order, and that name their subject."""
     if ours.lines == theirs.lines or sorted(ours.lines) != sorted(theirs.lines):
         return {}
@@ -224,20 +228,21 @@ def shuffled_lines(ours: Text, theirs: Text) -> Keys:
     return keys
 
 
-def in_order(text: Text, keys: Keys) -> Text:
+def in_order(text: Text, keys: SortKeys) -> Text:
     """Sort the lines of each of these wordings among themselves."""
     if not keys:
         return text
-    order = list(range(len(text.lines)))
+    order = np.arange(len(text.lines))
     for wording, lines in _lines_by_wording(text).items():
         if wording in keys:
-            values = text.slots[text.starts[lines] + keys[wording]]
-            for place, (_, line) in zip(
-                lines, sorted(zip(values, lines, strict=True)), strict=True
-            ):
-                order[place] = line
-    return text.keeping(order)
+            ranks = np.argsort(_column(text, lines, keys[wording]), kind="stable")
+            order[lines] = order[lines][ranks]
+    return text.keeping(order.tolist())
 
 
 def _lines_by_wording(text: Text) -> dict[str, list[int]]:
     return map_reduce(range(len(text.lines)), text.wordings.__getitem__)
+
+
+def _column(text: Text, lines: list[int], column: int) -> list[str]:
+    return list(text.slots[text.starts[lines] + column])

@@ -1,4 +1,8 @@
-"""Splitting printed text into the wording of each line, and the values that stand in it."""
+"""Splitting printed text into the wording of each line, and the values that stand in it.
+
+A value is a number, or a code: something with digits that has no size, such as a date or an id.
+A line's wording is the line with a slot in place of each value.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,78 +11,13 @@ from functools import cached_property
 
 import numpy as np
 
-from repromatrix.store.records import Numbers
+from repromatrix.store.series import Numbers
 from repromatrix.util.text import printable
 
-# What stays of printed text once lines have been drawn over, as by a progress bar.
-
-
-NumberedLine = tuple[int, str]
-
-_UP = "\x1b[A"
-_MOVES = re.compile(r"(\n|[\r\b]+|\x1b\[A)")
-_NEEDS_A_SCREEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff━]| \[(?:\d\d:|[=>.]+\])")
-# tqdm's own part of a bar, as in `40%|####  | 2/5 [00:01<00:02, 1.5it/s`.
-_TQDM = re.compile(
-    r"""(?<![\w.]) (?P<bar>\d+%\|[^|]*\|\ *)? (?P<count>\d[\w./]*) \ \[\d\d?:[\d:]+(?:<[\d:?]+)?
-        (?:,\ *[\d.?]+[^,\]/]*/[^,\]]* | (?(bar)|(?!)))  # without a bar, it must have a rate
-        (?P<results>(?:[^\[\]]|\[[^\[\]]*\])*) \]""",
-    re.VERBOSE,
-)
-_KERAS = re.compile(r"\s*(\d+)/(\d+) (?:\[[=>.]+\]|━+)(?=.*(?:ETA|s/step))")
-_WORD = re.compile(r"[^\W\d]+")
-
-
-def last_state(text: str) -> list[NumberedLine]:
-    """Return the lines that a terminal would show, and the last state of those that it erased."""
-    if not _NEEDS_A_SCREEN.search(text):
-        return list(enumerate(text.split("\n"), start=1))
-    rows: list[list[NumberedLine]] = [[]]
-    row, number = 0, 1
-    for piece in _MOVES.split(text):
-        if piece == "\n":
-            row, number = row + 1, number + 1
-            if row == len(rows):
-                rows.append([])
-        elif piece == _UP:  # which nested bars do
-            row = max(row - 1, 0)
-        elif drawing := printable(piece):
-            drawings = rows[row]
-            if drawings and _is_redrawn(drawings[-1][1], drawing):
-                drawings.pop()
-            drawings.append((number, drawing))
-
-    lines = []
-    for drawings in rows:
-        for position, (number, drawing) in enumerate(drawings, start=1):
-            lines.append((number, _without_meter(drawing, is_last=position == len(drawings))))
-    return lines
-
-
-def _is_redrawn(old: str, new: str) -> bool:
-    """Whether the new text is the old one's next state, and not another message in its place."""
-    if not old.strip() or not new.strip():
-        return not old.strip() and not new.strip()
-    if any(bar.search(old) and bar.search(new) for bar in (_TQDM, _KERAS)):
-        return True
-    words = _WORD.search(old), _WORD.search(new)
-    return (words[0] and words[0][0]) == (words[1] and words[1][0])
-
-
-def _without_meter(drawing: str, is_last: bool) -> str:
-    """Keep what the script put around a bar. How far an erased bar had got is chance."""
-    if bar := _KERAS.match(drawing):
-        return f"{bar[2]}{drawing[bar.end() :]}" if bar[1] == bar[2] else ""
-    if bar := _TQDM.search(drawing):
-        if message := drawing[bar.end() :].strip():  # it was logged while the bar was still open
-            return message
-        count = bar["count"] if is_last else ""
-        return f"{drawing[: bar.start()].rstrip()} {count}{bar['results']}"
-    return drawing
-
-
+WORD = re.compile(r"[^\W\d]+")
+# How loggers mark a warning.
+WARNING = re.compile(r"\bWARN(?:ING)?\b(?!:root:)|Warning[:\]]|^\[W[ \d]|^W\d{4} |^\S+ ?\S*: W ")
 SLOT = "\0"  # stands for a value in a wording
-# A value is a number, or a code: something with digits that has no size, such as a date or an id.
 _VALUE = re.compile(
     r"""(?=[-+.\w<])(?:
         (?<![\w.]) (-?\d+\.\d+) (?![\w.])  # the usual number comes first, for speed
@@ -114,10 +53,24 @@ _CONTINUES_A_ROW = re.compile(r" +(?:[-+.\d]|nan|inf|dtype=|device=|grad_fn=)")
 _TOKEN = re.compile(r"\w+|.")
 _MARK = re.compile(r"<(?:version|pid) ([^\s>]+)>")
 
+_UP = "\x1b[A"
+_MOVES = re.compile(r"(\n|[\r\b]+|\x1b\[A)")
+_NEEDS_A_SCREEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff━]| \[(?:\d\d:|[=>.]+\])")
+# tqdm's own part of a bar, as in `40%|####  | 2/5 [00:01<00:02, 1.5it/s`.
+_TQDM = re.compile(
+    r"""(?<![\w.]) (?P<bar>\d+%\|[^|]*\|\ *)? (?P<count>\d[\w./]*) \ \[\d\d?:[\d:]+(?:<[\d:?]+)?
+        (?:,\ *[\d.?]+[^,\]/]*/[^,\]]* | (?(bar)|(?!)))  # without a bar, it must have a rate
+        (?P<results>(?:[^\[\]]|\[[^\[\]]*\])*) \]""",
+    re.VERBOSE,
+)
+_KERAS = re.compile(r"\s*(\d+)/(\d+) (?:\[[=>.]+\]|━+)(?=.*(?:ETA|s/step))")
+
+_NumberedLine = tuple[int, str]
+
 
 @dataclass(frozen=True)
 class Text:
-    """Holds the lines that are compared. A line's values are the slots `starts[n]:starts[n+1]`."""
+    """The lines that are compared. A line's values are the slots `starts[n]:starts[n+1]`."""
 
     numbers: Sequence[int]  # of the lines, in what was printed
     lines: Sequence[str]
@@ -137,11 +90,15 @@ class Text:
     def slots_of(self, line: int) -> range:
         return range(self.starts[line], self.starts[line + 1])
 
+    def slots_in(self, lines: Numbers) -> Numbers:
+        """List the slots of these lines, one line after the other."""
+        counts = np.diff(self.starts)[lines]
+        before = np.cumsum(counts) - counts
+        slots: Numbers = np.arange(counts.sum()) + np.repeat(self.starts[lines] - before, counts)
+        return slots
+
     def has_number(self, line: int) -> bool:
         return not self.is_code[self.starts[line] : self.starts[line + 1]].all()
-
-    def may_have_a_result(self, line: int) -> bool:
-        return self.has_number(line) or not all(is_name(self.slots[n]) for n in self.slots_of(line))
 
     def tokens(self, line: int) -> list[str]:
         return _TOKEN.findall(self.wordings[line])
@@ -174,7 +131,7 @@ class Text:
 
         So do all the slots of a long row.
         """
-        first: dict[str, int] = {}
+        first: dict[str, int] = {}  # where each wording's first line starts
         firsts = [first.setdefault(w, s) for w, s in zip(self.wordings, self.starts, strict=False)]
         offsets = np.array(firsts, int) - self.starts[:-1]
         counts = np.diff(self.starts)
@@ -182,12 +139,11 @@ class Text:
         in_long_row = np.repeat(counts > _LONG_ROW, counts)
         return np.where(in_long_row, np.repeat(self.starts[:-1], counts), series)
 
-    def keeping(self, kept: Sequence[int]) -> "Text":
+    def keeping(self, kept: list[int]) -> "Text":
         """Return these lines alone, in this order."""
-        if list(kept) == list(range(len(self.lines))):
+        if kept == list(range(len(self.lines))):
             return self
-        slots = slots_in(self.starts, np.array(kept, int))
-        counts = np.diff(self.starts)[np.array(kept, int)]
+        slots = self.slots_in(np.array(kept, int))
         return Text(
             [self.numbers[n] for n in kept],
             [self.lines[n] for n in kept],
@@ -195,45 +151,14 @@ class Text:
             self.slots[slots],
             self.values[slots],
             self.is_code[slots],
-            np.concatenate([[0], np.cumsum(counts)]),
+            np.cumsum([0, *np.diff(self.starts)[kept]]),
         )
-
-
-def slots_in(starts: Numbers, lines: Numbers) -> Numbers:
-    """List the slots of these lines, one line after the other."""
-    counts = np.diff(starts)[lines]
-    before = np.cumsum(counts) - counts
-    slots: Numbers = np.arange(counts.sum()) + np.repeat(starts[lines] - before, counts)
-    return slots
-
-
-def unmarked(text: str) -> str:
-    return _MARK.sub(r"\1", text)
-
-
-def is_marked(slot: str) -> bool:
-    """Whether the worker knew it for the cell's own version, process id or file."""
-    return slot.startswith("<")
-
-
-def is_name(code: str) -> bool:
-    return bool(_NAME.match(code))
-
-
-def is_whole(number: str) -> bool:
-    return number.lstrip("+-").isdigit()
-
-
-def last_digit(number: str) -> float:
-    """Return what one unit in the last printed digit is worth."""
-    digits, _, exponent = number.lower().partition("e")
-    return 10.0 ** min(int(exponent or 0) - len(digits.partition(".")[2]), 300)
 
 
 def read_text(printed: str) -> Text:
     if _ONLY_NUMBERS.fullmatch(printed) and (column := _read_column(printed)):
         return column
-    shown = [line for line in last_state(printed) if line[1].strip()]
+    shown = [(number, line) for number, line in _last_state(printed) if line.strip()]
     if "[" in printed:
         shown = _unwrapped(shown)
     whole = "\n".join(line for _, line in shown)
@@ -263,7 +188,7 @@ def read_text(printed: str) -> Text:
 def _read_column(printed: str) -> Text | None:
     """Read a table's column of plain numbers, which may be very long, in one go."""
     lines = printed.split()
-    first = 1 + printed.startswith("\n")
+    first = 2 if printed.startswith("\n") else 1
     if printed.strip("\n").count("\n") != len(lines) - 1 or printed.startswith("\n\n"):
         return None
     try:
@@ -271,19 +196,18 @@ def _read_column(printed: str) -> Text | None:
     except ValueError:
         return None
     size = len(lines)
-    slots, is_code = np.array(lines, object), np.zeros(size, bool)
     return Text(
-        range(first, first + size),
-        lines,
-        [SLOT] * size,
-        slots,
-        values,
-        is_code,
-        np.arange(size + 1),
+        numbers=range(first, first + size),
+        lines=lines,
+        wordings=[SLOT] * size,
+        slots=np.array(lines, object),
+        values=values,
+        is_code=np.zeros(size, bool),
+        starts=np.arange(size + 1),
     )
 
 
-def _unwrapped(lines: list[NumberedLine]) -> list[NumberedLine]:
+def _unwrapped(lines: list[_NumberedLine]) -> list[_NumberedLine]:
     """Join a row that NumPy or torch wrapped, since where it breaks depends on its digits."""
     rows: list[tuple[int, list[str]]] = []
     is_open = False
@@ -296,3 +220,78 @@ def _unwrapped(lines: list[NumberedLine]) -> list[NumberedLine]:
         if "[" in line or "]" in line:
             is_open = line.rfind("[") > line.rfind("]") or line.endswith("],")
     return [(number, " ".join(pieces)) for number, pieces in rows]
+
+
+def _last_state(text: str) -> list[_NumberedLine]:
+    """Return the lines that a terminal would show, and the last state of those that it erased."""
+    if not _NEEDS_A_SCREEN.search(text):
+        return list(enumerate(text.split("\n"), start=1))
+    rows: list[list[_NumberedLine]] = [[]]
+    row, number = 0, 1
+    for piece in _MOVES.split(text):
+        if piece == "\n":
+            row, number = row + 1, number + 1
+            if row == len(rows):
+                rows.append([])
+        elif piece == _UP:  # which nested bars do
+            row = max(row - 1, 0)
+        elif drawing := printable(piece):
+            drawings = rows[row]
+            if drawings and _is_redrawn(drawings[-1][1], drawing):
+                drawings.pop()
+            drawings.append((number, drawing))
+
+    lines = []
+    for drawings in rows:
+        for position, (number, drawing) in enumerate(drawings, start=1):
+            lines.append((number, _without_meter(drawing, is_last=position == len(drawings))))
+    return lines
+
+
+def _is_redrawn(old: str, new: str) -> bool:
+    """Whether the new text is the old one's next state, and not another message in its place."""
+    if not old.strip() or not new.strip():
+        return old.strip() == new.strip()
+    if any(bar.search(old) and bar.search(new) for bar in (_TQDM, _KERAS)):
+        return True
+    return first_word(old) == first_word(new)
+
+
+def _without_meter(drawing: str, is_last: bool) -> str:
+    """Keep what the script put around a bar. How far an erased bar had got is chance."""
+    if bar := _KERAS.match(drawing):
+        return f"{bar[2]}{drawing[bar.end() :]}" if bar[1] == bar[2] else ""
+    if bar := _TQDM.search(drawing):
+        if message := drawing[bar.end() :].strip():  # it was logged while the bar was still open
+            return message
+        count = bar["count"] if is_last else ""
+        return f"{drawing[: bar.start()].rstrip()} {count}{bar['results']}"
+    return drawing
+
+
+def first_word(text: str) -> str:
+    word = WORD.search(text)
+    return word[0] if word else ""
+
+
+def unmarked(text: str) -> str:
+    return _MARK.sub(r"\1", text)
+
+
+def is_marked(slot: str) -> bool:
+    """Whether the worker knew it for the cell's own version, process id or file."""
+    return slot.startswith("<")
+
+
+def is_name(code: str) -> bool:
+    return bool(_NAME.match(code))
+
+
+def is_whole(number: str) -> bool:
+    return number.lstrip("+-").isdigit()
+
+
+def last_digit(number: str) -> float:
+    """Return what one unit in the last printed digit is worth."""
+    digits, _, exponent = number.lower().partition("e")
+    return 10.0 ** min(int(exponent or 0) - len(digits.partition(".")[2]), 300)

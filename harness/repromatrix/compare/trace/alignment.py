@@ -1,7 +1,6 @@
 """Pairing the calls of two traces, across releases that rename, add, share or skip modules."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
 
 from more_itertools import map_reduce
 
@@ -11,91 +10,95 @@ from repromatrix.util.text import count
 Pairs = dict[Call, Call]  # from the cell's call to the reference's
 
 
-@dataclass
-class Alignment:
-    """Holds the calls that two processes have in common, and what keeps the rest apart."""
-
-    pairs: Pairs = field(default_factory=dict)
-    obstacle: str | None = None
-
-
-def align(ours: Process, theirs: Process) -> Alignment:
-    sides, roots = (ours.roots, theirs.roots), Pairs()
-    found = Alignment()
-    mine, others = (map_reduce(side, lambda call: (call.path, call.class_name)) for side in sides)
-    for key in mine.keys() & others.keys():
-        roots.update(zip(mine[key], others[key], strict=False))
-    taken = set(roots.values())
-    if len(sides[0]) == len(sides[1]):  # a class may have been renamed
-        roots |= {a: b for a, b in zip(*sides, strict=True) if a not in roots and b not in taken}
+def align(our_process: Process, their_process: Process) -> tuple[Pairs, str | None]:
+    """Return the calls that two processes have in common, and what keeps the rest apart."""
+    ours, theirs = our_process.roots, their_process.roots
+    our_calls, their_calls = map_reduce(ours, _module), map_reduce(theirs, _module)
+    roots = Pairs()
+    for module, calls in our_calls.items():
+        roots.update(zip(calls, their_calls.get(module, ()), strict=False))
+    if len(ours) == len(theirs):  # a class may have been renamed
+        taken = set(roots.values())
+        for root, other in zip(ours, theirs, strict=True):
+            if other not in taken:
+                roots.setdefault(root, other)
+    pairs = Pairs()
     for root, other in roots.items():
-        found.pairs |= _within(root, other)
+        pairs |= _pair_within(root, other)
+
     taken = {*roots, *roots.values()}
-    last = {side[-1] for side in sides if side and not side[-1].is_loss}
-    for root in (root for side in sides for root in side if root not in taken):
-        key = root.path, root.class_name
+    for root in ours + theirs:
+        module = _module(root)
         # A step may be a module in one release and a function in the next. What it did then shows
         # in the next module's input, or for a loss in the gradients.
-        if root.weights or root.children or root in last or (key in mine and key in others):
-            found.obstacle = (
+        is_last = root in ours[-1:] + theirs[-1:] and not root.is_loss
+        both_call_it = module in our_calls and module in their_calls
+        if root not in taken and (root.weights or root.children or is_last or both_call_it):
+            return pairs, (
                 f"the modules cannot be aligned: this cell calls {root.class_name} "
-                f"{count(len(mine.get(key, ())), 'time')}, and the reference "
-                f"{count(len(others.get(key, ())), 'time')}"
+                f"{count(len(our_calls.get(module, ())), 'time')}, and the reference "
+                f"{count(len(their_calls.get(module, ())), 'time')}"
             )
-            break
-    return found
+    return pairs, None
 
 
-def _within(root: Call, other: Call) -> Pairs:
+def _pair_within(root: Call, other: Call) -> Pairs:
     """Pair by ever weaker evidence, and only where both sides have as many calls that fit it."""
     ours, theirs = root.inside_out()[:-1], other.inside_out()[:-1]
     pairs = {root: other}
-    if [(c.path, c.class_name) for c in ours] == [(c.path, c.class_name) for c in theirs]:
+    if list(map(_module, ours)) == list(map(_module, theirs)):
         return pairs | dict(zip(ours, theirs, strict=True))
 
-    def pair_by(key: Callable[[Call], Hashable], sides: Sequence[list[Call]]) -> None:
+    def pair_by(key: Callable[[Call], Hashable], needs_weights: bool = False) -> None:
         taken = {*pairs, *pairs.values()}
-        mine, others = (map_reduce((c for c in side if c not in taken), key) for side in sides)
-        for shared, calls in mine.items():
-            if len(calls) == len(others.get(shared, ())):
-                pairs.update(zip(calls, others[shared], strict=True))
+        groups = []
+        for side in (ours, theirs):
+            left = [c for c in side if c not in taken and (c.weights or not needs_weights)]
+            groups.append(map_reduce(left, key))
+        for shared, calls in groups[0].items():
+            if len(calls) == len(groups[1].get(shared, ())):
+                pairs.update(zip(calls, groups[1][shared], strict=True))
 
     # Weights tell a module apart whatever it is called, even where a Sequential's numbers shift.
-    weighted = [[call for call in side if call.weights] for side in (ours, theirs)]
-    pair_by(lambda call: (call.path, _weights(call)), weighted)
-    pair_by(_weights, weighted)
-    pair_by(lambda call: (call.path, call.class_name), weighted)
-    after = _anchors(ours, {call: call for call in pairs})
-    after |= _anchors(theirs, {b: a for a, b in pairs.items()})
-    keys: list[Callable[[Call], Hashable]] = [
-        lambda call: (after[call], call.path, call.class_name),
-        lambda call: (after[call], call.class_name, _shapes(call)),
-        lambda call: (call.path, call.class_name),
-        lambda call: (after[call], call.path),
-    ]
-    for key in keys:
-        pair_by(key, (ours, theirs))
+    pair_by(lambda call: (call.path, _weights(call)), needs_weights=True)
+    pair_by(_weights, needs_weights=True)
+    pair_by(_module, needs_weights=True)
+    # Each other call is placed by the last pair before it, which our call of that pair names.
+    names = Pairs()
+    for mine, partner in pairs.items():
+        names[mine] = names[partner] = mine
+    after = {}
+    for side in (ours, theirs):
+        last = None
+        for call in side:
+            last = after[call] = names.get(call, last)
+    pair_by(lambda call: (after[call], _module(call)))
+    pair_by(lambda call: (after[call], call.class_name, _shapes(call)))
+    pair_by(_module)
+    pair_by(lambda call: (after[call], call.path))
+
     # A renamed block is known by its parts.
     taken = set(pairs.values())
-    for call in (call for call in ours if call not in pairs):
+    for call in ours:
         callers = {pairs[child].caller for child in call.children if child in pairs}
-        if len(callers) == 1 and (caller := callers.pop()) and caller not in taken:
+        caller = callers.pop() if len(callers) == 1 else None
+        if call not in pairs and caller and caller not in taken:
             pairs[call] = caller
             taken.add(caller)
     return pairs
 
 
-def _anchors(calls: list[Call], paired: Pairs) -> dict[Call, Call | None]:
-    """Place each call by the last paired one before it."""
-    anchors, last = {}, None
-    for call in calls:
-        last = anchors[call] = paired.get(call, last)
-    return anchors
+def _module(call: Call) -> tuple[str, str]:
+    return call.path, call.class_name
 
 
 def _weights(call: Call) -> Hashable:
-    # A few digits only, since builds may round an initialiser differently.
-    return frozenset((w.size, *(f"{x:.2e}" for x in w.sums[:3])) for w in call.weights.values())
+    found = set()
+    for weight in call.weights.values():
+        # A few digits only, since builds may round an initialiser differently.
+        digits = [f"{number:.2e}" for number in weight.sums[:3]]
+        found.add((weight.size, *digits))
+    return frozenset(found)
 
 
 def _shapes(call: Call) -> Hashable:
