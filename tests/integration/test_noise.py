@@ -254,3 +254,9 @@ def test_bisect_is_not_misled_by_timings_or_wobble(project, index):
     stack = "stacks: {s: {packages: {lib: [1.0, 1.5]}, env: {V: old}}}\n"
     project.matrix(stack, "cases: {c: {run: c.py}}")
     assert project.json("bisect", "c", "--package", "lib")["first_new"] == "1.4"
+
+
+def test_a_case_that_fails_when_it_is_simply_run_again_is_flaky(project, tmp_path):
+    code = f"assert NEW or open('{tmp_path}/runs').read().count('old') == 1\nprint(0.25 + NEW)"
+    counted(project, tmp_path, code)
+    assert [cell["status"] for cell in project.run(status=1)] == ["flaky", "pass"]

@@ -334,3 +334,13 @@ def test_a_result_that_wobbles_only_now_and_then_is_judged_with_its_series(seed)
     controls = {"fast": run(), "plain": [run() for _ in range(4)]}
     assert judge(run(), run(), **controls).verdict == "within"
     assert judge(run(90), run(), **controls).verdict == "diverged"
+
+
+def test_an_infinity_beside_a_wobble_is_a_divergence_and_raises_no_warning():
+    found = judge("0.52 inf", "0.50 2.5", plain=["0.51 2.5"])
+    assert (found.verdict, found.rel_l2) == ("diverged", None)
+
+
+def test_a_long_line_is_shown_where_it_goes_on():
+    (line,) = judge("word " * 50 + "and more", "word " * 49 + "word").lines
+    assert line.cell.endswith("and more")
