@@ -1,4 +1,4 @@
-from repromatrix.run.log import Log
+from repromatrix.run.outputs import Log
 
 
 def test_one_stream_never_lands_inside_a_line_of_the_other():

@@ -21,5 +21,5 @@ def test_a_process_id_is_marked_and_a_count_of_the_same_size_is_not(tmp_path, ma
         (tmp_path / f"stack-{pid}").touch()
     installed = SimpleNamespace(python="3.11.9", packages={})
     runtime = SimpleNamespace(python="python", installed=installed)
-    portable = Portable(SimpleNamespace(folder=tmp_path / "work"), runtime, (), tmp_path)
-    assert portable.stream(marked.replace("<pid ", "").replace(">", "")) == marked
+    portable = Portable(SimpleNamespace(folder=tmp_path / "work"), runtime, ())
+    assert portable.stream(marked.replace("<pid ", "").replace(">", ""), tmp_path) == marked

@@ -53,10 +53,16 @@ def build_app(arguments: Sequence[str] = ()) -> Any:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    first = next((word for word in arguments if word not in ("-v", "--verbose")), None)
-    for name in [first] if first in COMMANDS else () if first == "--version" else COMMANDS:
+    for name in _commands_needed(arguments):
         app.command(name)(importlib.import_module(f"repromatrix.cli.{name}").command)
     group: Any = typer.main.get_command(app)
     for command in group.commands.values():  # so that -v may also follow the command's name
         command.params += [option for option in group.params if option.name == "verbose"]
     return group
+
+
+def _commands_needed(arguments: Sequence[str]) -> Sequence[str]:
+    first = next((word for word in arguments if word not in ("-v", "--verbose")), "")
+    if first == "--version":
+        return ()
+    return [first] if first in COMMANDS else COMMANDS

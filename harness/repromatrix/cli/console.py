@@ -1,4 +1,7 @@
-"""Terminal output. Progress is a live display on a terminal, and plain lines in a pipe."""
+"""Terminal output. Progress is a live display on a terminal, and plain lines in a pipe.
+
+rich is slow to import, so it waits until something is drawn.
+"""
 
 import contextlib
 import os
@@ -8,11 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO
-
-from rich.console import Console, Group
-from rich.live import Live
-from rich.text import Text
+from typing import IO, TYPE_CHECKING
 
 from repromatrix.environments.request import describe
 from repromatrix.errors import BuildFailedError, HarnessError
@@ -21,30 +20,46 @@ from repromatrix.util.progress import Progress
 from repromatrix.util.text import count, one_line
 from repromatrix.util.units import format_duration
 
-PIPE_WIDTH = 100
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.live import Live
+
+_PIPE_WIDTH = 100
 _MOST_SHOWN = 12
 
 
-def console_for(file: IO[str]) -> Console:
+def console_for(file: IO[str]) -> "Console":
+    from rich.console import Console
+
     sized = file.isatty() or os.environ.get("COLUMNS", "").isdigit()
-    width = None if sized else PIPE_WIDTH
+    width = None if sized else _PIPE_WIDTH
     return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator["ConsoleProgress"]:
+    progress = ConsoleProgress()
+    with progress.live or contextlib.nullcontext():
+        yield progress
 
 
 class ConsoleProgress(Progress):
     """Shows a run's progress on standard error."""
 
     def __init__(self) -> None:
-        self.console = console_for(sys.stderr)
-        self.is_live = sys.stderr.isatty() and not self.console.is_dumb_terminal
         self._guard = threading.Lock()
-        self._tasks: dict[str, tuple[str, float]] = {}
+        self._tasks: dict[str, tuple[str, float]] = {}  # each activity, and when it began
         self._total = self._finished = 0
-        self.live = Live(self, console=self.console, transient=True, redirect_stdout=False)
+        self.live: Live | None = None
+        if sys.stderr.isatty() and not (console := console_for(sys.stderr)).is_dumb_terminal:
+            import rich.live
+
+            self.live = rich.live.Live(self, console=console, transient=True, redirect_stdout=False)
+        self.is_live = bool(self.live)
 
     def say(self, message: str) -> None:
-        if self.is_live:
-            self.console.print(Text(one_line(message)))
+        if self.live:
+            self.live.console.print(one_line(message))
         else:
             sys.stderr.write(one_line(message) + "\n")
 
@@ -53,74 +68,67 @@ class ConsoleProgress(Progress):
 
     def working(self, key: str, activity: str) -> None:
         with self._guard:
-            if self._tasks.get(key, ("", 0))[0] == activity:
+            if key in self._tasks and self._tasks[key][0] == activity:
                 return
             self._tasks[key] = activity, time.monotonic()
-        if not self.is_live:
+        if not self.live:
             self.say(activity)
 
     def done(self, key: str, message: str | None = None) -> None:
         with self._guard:
             self._tasks.pop(key, None)
-        if message and not self.is_live:
+        if message and not self.live:
             self.say(message)
 
     def cell_done(self, label: str, result: Result) -> None:
+        outcome = f"simulated: {result.simulation.outcome}" if result.simulation else result.outcome
+        if result.reused_from:
+            outcome += f", reused from {result.reused_from}"
+        elif result.seconds is not None:
+            outcome += f" in {format_duration(result.seconds)}"
         with self._guard:
             self._finished += 1
             position = f"[{self._finished}/{self._total}]"
-        took = "" if result.seconds is None else f" in {format_duration(result.seconds)}"
-        took = f", reused from {result.reused_from}" if result.reused_from else took
-        outcome = f"simulated: {result.simulation.outcome}" if result.simulation else result.outcome
-        self.say(f"{position} {label}: {outcome}{took}")
+        self.say(f"{position} {label}: {outcome}")
 
     def hand_over_terminal(self, command: Sequence[str]) -> None:
         self.say("This folder is a private copy, removed on exit. The case's command is:")
         self.say(shlex.join(command))
-        self.live.stop()
+        if self.live:
+            self.live.stop()
 
-    def __rich__(self) -> Group:
+    def __rich_console__(self, console: object, options: object) -> Iterator["RenderableType"]:
+        from rich.text import Text
+
         with self._guard:
             tasks = list(self._tasks.values())
-        lines = [
-            Text.assemble(
-                (f"{time.monotonic() - since:5.0f}s ", "cyan"),
-                one_line(activity),
-                no_wrap=True,
-                overflow="ellipsis",
-            )
-            for activity, since in tasks[:_MOST_SHOWN]
-        ]
+        for activity, since in tasks[:_MOST_SHOWN]:
+            age = f"{time.monotonic() - since:5.0f}s ", "cyan"
+            yield Text.assemble(age, one_line(activity), no_wrap=True, overflow="ellipsis")
         if self._total:
-            lines.append(Text(f"{self._finished} of {self._total} cells done", "bold"))
-        return Group(*lines)
-
-
-@contextlib.contextmanager
-def showing_progress() -> Iterator[ConsoleProgress]:
-    progress = ConsoleProgress()
-    with progress.live if progress.is_live else contextlib.nullcontext():
-        yield progress
-
-
-# The summary that `lock` and `build` print: the variants that they could not make, and why.
+            yield Text(f"{self._finished} of {self._total} cells done", "bold")
 
 
 def report_variants(
     plan: Plan, problems: Mapping[str, Exception | None], place: Path, done: str
 ) -> int:
-    """`problems` has an entry for each variant. Return the command's exit status."""
-    variants = ((plan.variants[key], problem) for key, problem in problems.items())
-    by_title = {(variant.stack, describe(variant)): problem for variant, problem in variants}
-    for (_, title), problem in by_title.items():
-        if problem:
+    """Print which variants `lock` or `build` could not make, and return its exit status."""
+    by_title = {}
+    for key, problem in problems.items():
+        by_title[plan.variants[key].stack, describe(plan.variants[key])] = problem
+    made, statuses, stacks = [], set(), set()
+    for (stack, title), problem in by_title.items():
+        stacks.add(stack)
+        if not problem:
+            made.append(stack)
+            continue
+        if isinstance(problem, BuildFailedError):
+            status = "fail"
+        else:
             status = "error" if isinstance(problem, HarnessError) else "unavailable"
-            status = "fail" if isinstance(problem, BuildFailedError) else status
-            print(one_line(f"{status}: {title}: {problem}"))
-    made = [stack for (stack, _), problem in by_title.items() if not problem]
+        statuses.add(status)
+        print(one_line(f"{status}: {title}: {problem}"))
     print(f"{place}: {len(made)} of {count(len(by_title), 'variant')} {done}.")
-    if any(isinstance(problem, HarnessError) for problem in problems.values()):
-        return 3
-    if any(isinstance(problem, BuildFailedError) for problem in problems.values()):
+    if "fail" in statuses and "error" not in statuses:
         return 1
-    return 3 if any(stack not in made for stack, _ in by_title) else 0
+    return 3 if "error" in statuses or stacks != set(made) else 0

@@ -72,4 +72,5 @@ def repeat_options(options: Mapping[str, object]) -> Iterator[str]:
     """Spell out the options that are not at their defaults, for a command to be run again."""
     for flag, value in options.items():
         if value != _DEFAULTS.get(flag):
-            yield from (flag, str(value))
+            yield flag
+            yield str(value)

@@ -1,7 +1,6 @@
 """`plan`: list the cells without running them."""
 
 import json
-import sys
 from collections import Counter
 from typing import Any
 
@@ -25,15 +24,12 @@ def command(
     requests_of(plan, matrix.folder, {cell.variant for cell in chosen})  # reads requirements files
     cells = [_cell_document(plan, cell) for cell in chosen]
     if not as_json:
-        sys.stdout.write(_listing(cells))
+        print(_listing(cells))
         return
-    totals = Counter(cell["target"] for cell in cells)
-    runnable = {cell["target"] for cell in cells if cell["runnable"]}
-    targets = [
-        target.model_dump() | {"cells": totals[name], "runnable": name in runnable}
-        for name, target in plan.targets.items()
-        if totals[name]
-    ]
+    targets = []
+    for name, target in plan.targets.items():
+        if runnable := [cell["runnable"] for cell in cells if cell["target"] == name]:
+            targets.append(dict(target) | {"cells": len(runnable), "runnable": any(runnable)})
     print(json.dumps({"cells": cells, "targets": targets}, indent=1))
 
 
@@ -52,17 +48,20 @@ def _cell_document(plan: Plan, cell: Cell) -> dict[str, Any]:
 
 def _listing(cells: list[dict[str, Any]]) -> str:
     """A line for each cell, with the keys that vary within its case and stack."""
-    sizes = Counter((cell["case"], cell["stack"]) for cell in cells)
-    uses = Counter(((c["case"], c["stack"]), pair) for c in cells for pair in c["axes"].items())
+    constant: dict[tuple[str, str], Any] = {}
+    for cell in cells:
+        group, axes = (cell["case"], cell["stack"]), cell["axes"].items()
+        constant[group] = constant.get(group, axes) & axes
     rows = [("cell", "stack", "target", "here", "axes")]
     for cell in cells:
-        group = cell["case"], cell["stack"]
-        varying = [pair for pair in cell["axes"].items() if uses[group, pair] < sizes[group]]
+        same = constant[cell["case"], cell["stack"]]
+        varying = [pair for pair in cell["axes"].items() if pair not in same]
         here = "yes" if cell["runnable"] else "no"
         rows.append((cell["id"], cell["stack"], cell["target"], here, spell(varying)))
-    widths = [max(len(row[column]) for row in rows) for column in range(4)]
-    lines = ["  ".join(map(str.ljust, row, (*widths, 0))).rstrip() for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     reasons = Counter(cell["reason"] for cell in cells if cell["reason"])
     lines += ["", f"{count(len(cells), 'cell')}; this host can run {len(cells) - reasons.total()}."]
-    lines += [one_line(f"{number} cannot: {why.rstrip('.')}.") for why, number in reasons.items()]
-    return "\n".join(lines) + "\n"
+    for why, number in reasons.items():
+        lines.append(one_line(f"{number} cannot: {why.rstrip('.')}."))
+    return "\n".join(lines)

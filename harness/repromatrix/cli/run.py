@@ -5,14 +5,11 @@ import os
 import shlex
 import sys
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import repromatrix.packages.offline
 from repromatrix.backends import AUTO
 from repromatrix.cli.console import showing_progress
 from repromatrix.cli.options import (
@@ -28,24 +25,23 @@ from repromatrix.cli.options import (
     open_store,
     repeat_options,
 )
-from repromatrix.cli.report import emit
+from repromatrix.cli.report import emit, is_free
 from repromatrix.environments import launcher
+from repromatrix.environments.lock import LockFile
 from repromatrix.environments.provider import open_matrix
-from repromatrix.environments.request import requests_of
 from repromatrix.errors import UsageError
 from repromatrix.matrix.load import Matrix
 from repromatrix.matrix.where import select
-from repromatrix.report.page.publish import is_free
+from repromatrix.model import RunOptions
+from repromatrix.packages import offline as offline_switch
 from repromatrix.results.history import with_history
 from repromatrix.results.table import check_targets, load_table
 from repromatrix.run.executor import Executor, on_this_host
 from repromatrix.run.resume import Assignment, matrix_file, resume_run
 from repromatrix.run.sandbox import backend_for_cells
 from repromatrix.run.scheduler import Scheduler
-from repromatrix.store.runs import PAGE, RunOptions, new_run_id
+from repromatrix.store.runs import PAGE, new_run_id
 from repromatrix.util.progress import Progress
-
-_REPEATED_SWITCHES = ("trace", "offline", "simulate")
 
 
 def command(
@@ -110,92 +106,102 @@ def command(
         bundle=bundle,
         simulate=simulate,
     )
-    sources = {name: context.get_parameter_source(name) for name in RunOptions.model_fields}
-    given = {
-        n: getattr(stated, n)
-        for n, source in sources.items()
-        if source and source.name != "DEFAULT"
-    }
-    asked = {stated.backend}
+    given = {}  # the options that were typed, which outrank those of a resumed run
+    for name, value in stated:
+        source = context.get_parameter_source(name)
+        if source and source.name != "DEFAULT":
+            given[name] = value
     store = open_store(file, results)
     if resume and "file" not in given:
         file = matrix_file(store.root, run_id) or file
         store = open_store(file, store.root)
     run = run_id or (store.latest() if resume else new_run_id())
+
+    asked_backends = {stated.backend}
     if resume:
         earlier = store.read(run)
-        last = earlier.shards[-1].options if earlier.shards else None
-        _go_offline(last.model_copy(update=given) if last else stated)
-        matrix, lock = open_matrix(file)
+        last = earlier.shards[-1].options if earlier.shards else stated
+        matrix, lock = _open_matrix(file, last.model_copy(update=given))
         assignments = resume_run(matrix, store, earlier, given | {"file": str(file)})
-        asked |= {shard.options.backend for shard in earlier.shards if shard.options}
+        asked_backends |= {shard.options.backend for shard in earlier.shards}
     else:
-        _go_offline(stated)
-        matrix, lock = open_matrix(file)
+        matrix, lock = _open_matrix(file, stated)
         assignments = [Assignment(stated, select(matrix, where or ()))]
-    required = [target for assignment in assignments for target in assignment.options.require]
+    required: list[str] = []
+    for assignment in assignments:
+        required += assignment.options.require
     check_targets(matrix.plan, required)
-    assignments = [_sandboxed(matrix, assignment, asked) for assignment in assignments]
-    # A wrapper such as nox says how it is called.
-    program = shlex.split(os.environ.get("REPROMATRIX_RUN_COMMAND") or "repromatrix run")
-    own = []
+    for assignment in assignments:
+        _sandbox(matrix, assignment, asked_backends)
+
+    shards = []
     with showing_progress() as progress:
         for assignment in assignments:
-            options = assignment.options
-            launcher.backend_name = options.backend  # a resumed run keeps its own
-            flags: dict[str, object] = {
-                "-f": file,
-                "--results": results,
-                "--backend": options.backend,
-            }
-            flags |= {"--ray": options.ray, "--repeat": options.repeat, "--bundle": options.bundle}
-            switches = [f"--{name}" for name in _REPEATED_SWITCHES if getattr(options, name)]
-            again = (*program, *repeat_options(flags), *switches)
-            scheduler = Scheduler(matrix, lock, store, run, assignment, progress)
+            launcher.backend_name = assignment.options.backend
             with _executor(matrix, assignment, store.root, progress) as executor:
-                scheduler.run(executor, again)
-            own.append(scheduler.started)
-    table = load_table(store, [run], require=list(dict.fromkeys(required)), own=own)
+                scheduler = Scheduler(matrix, lock, store, run, assignment, executor, progress)
+                shards.append(scheduler.run(_command_to_repeat(assignment.options, results)))
+
+    table = load_table(store, [run], require=list(dict.fromkeys(required)), own=shards)
     table = with_history(table, store, [run])
     emit(table, "json" if as_json else "terminal", None)
     sys.stdout.flush()
-    if is_free(page := store.root / PAGE):
+    page = store.root / PAGE
+    if is_free(page):
         emit(table, "html", page)
     else:
         print(f"No page was written, since {page} would replace a file of yours.", file=sys.stderr)
     raise typer.Exit(table.exit_status)
 
 
-def _sandboxed(matrix: Matrix, assignment: Assignment, asked: set[str]) -> Assignment:
+def _open_matrix(file: Path, options: RunOptions) -> tuple[Matrix, LockFile]:
+    """Go offline first if that is asked, since reading a matrix may ask the index."""
+    if options.bundle is not None:
+        offline_switch.bundle = Path(options.bundle).resolve()
+    offline_switch.enabled = options.offline or options.bundle is not None
+    if offline_switch.enabled and options.ray:
+        raise UsageError("Ray's nodes build for themselves. Leave out --offline and --bundle.")
+    return open_matrix(file)
+
+
+def _sandbox(matrix: Matrix, assignment: Assignment, asked: set[str]) -> None:
     """A resumed run keeps what `auto` chose, and that choice is not the user's consent."""
     options = assignment.options
     backend = options.backend if options.backend in asked else AUTO
     backend = backend_for_cells(backend, matrix, assignment.cells)
-    if backend == AUTO:
-        return assignment
-    return replace(assignment, options=options.model_copy(update={"backend": backend}))
-
-
-def _go_offline(options: RunOptions) -> None:
-    repromatrix.packages.offline.enabled = options.offline or options.bundle is not None
-    repromatrix.packages.offline.bundle = (
-        Path(options.bundle).resolve() if options.bundle is not None else None
-    )
-    if repromatrix.packages.offline.enabled and options.ray:
-        raise UsageError("Ray's nodes build for themselves. Leave out --offline and --bundle.")
+    if backend != AUTO:
+        assignment.options = options.model_copy(update={"backend": backend})
 
 
 def _executor(
     matrix: Matrix, assignment: Assignment, results: Path, progress: Progress
 ) -> AbstractContextManager[Executor]:
-    address, jobs, cells = assignment.options.ray, assignment.options.jobs, assignment.cells
-    if address is None:
-        return on_this_host(jobs, progress)
-    if assignment.options.changed:
+    options = assignment.options
+    if options.ray is None:
+        return on_this_host(options.jobs, progress)
+    if options.changed:
         raise UsageError("--changed cannot be combined with --ray. Leave one of them out.")
     if not importlib.util.find_spec("ray"):
         raise UsageError("--ray needs Ray. Install repromatrix with its [ray] extra.")
-    from repromatrix.run.ray_cluster import on_cluster, pack
+    from repromatrix.run.ray_cluster import on_cluster
 
-    requests = requests_of(matrix.plan, matrix.folder, {cell.variant for cell in cells})
-    return on_cluster(address, partial(pack, matrix, requests.values(), results), jobs, progress)
+    return on_cluster(matrix, assignment, results, progress)
+
+
+def _command_to_repeat(options: RunOptions, results: Path | None) -> tuple[str, ...]:
+    # A wrapper such as nox says how it is called.
+    words = shlex.split(os.environ.get("REPROMATRIX_RUN_COMMAND") or "repromatrix run")
+    words += repeat_options(
+        {
+            "-f": Path(options.file),
+            "--results": results,
+            "--backend": options.backend,
+            "--ray": options.ray,
+            "--repeat": options.repeat,
+            "--bundle": options.bundle,
+        }
+    )
+    for name in ("trace", "offline", "simulate"):
+        if getattr(options, name):
+            words.append(f"--{name}")
+    return tuple(words)

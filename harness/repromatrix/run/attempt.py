@@ -1,14 +1,17 @@
-"""Running a cell's command once, and watching it."""
+"""Running a cell's command once, watching it, and reading what it left in its output folder."""
 
 import contextlib
+import json
+import math
 import re
 import shutil
-import sys
+import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from repromatrix.backends.base import Launch, Process
 from repromatrix.backends.processes import ProcessTree
@@ -16,9 +19,7 @@ from repromatrix.errors import HarnessError
 from repromatrix.hardware.gpu_monitor import GpuMonitor
 from repromatrix.model import Case, Gpu
 from repromatrix.run.launch import PreparedEnvironment
-from repromatrix.run.log import Log
-from repromatrix.run.outputs import Outputs
-from repromatrix.simulator.host import Activity
+from repromatrix.run.outputs import Log, Outputs, Portable
 
 # Shorter than making a CUDA context takes, so that no use of a GPU falls between two polls.
 _FAST_POLL = 0.05
@@ -27,15 +28,15 @@ _SLOW_POLL = 0.25
 
 @dataclass
 class Attempt:
-    """Holds what was seen of one run of a cell's command. `status` is None if we ended it."""
+    """What was seen of one run of a cell's command."""
 
-    output: Path
-    status: int | None = None
+    output: Path  # the folder in which its Pythons leave files for us
+    status: int = -signal.SIGKILL  # unless it ends by itself
     seconds: float = 0
     log: str = ""
     timed_out: bool = False
     out_of_memory: bool = False
-    free_bytes: dict[str, int] = field(default_factory=dict)  # the least, by writable path
+    free_bytes: dict[str, float] = field(default_factory=dict)  # the least, by writable path
     peak_host: int = 0
     peak_mapped: int = 0
     peak_gpu: int | None = None
@@ -43,12 +44,28 @@ class Attempt:
     gpu_evidence: str | None = None
     missing_output: str | None = None  # says which of the case's `outputs` it did not produce
     output_doubts: Sequence[str] = ()
-    activity: Activity | None = None  # on simulated cards
+    wrote_to_copies: bool = False  # of the large files, which it usually gets as links
 
-    def add_activity(self, activity: Activity) -> None:
-        self.activity = activity
-        self.gpu_used = activity.launches > 0 or activity.saw("allocated")
-        self.gpu_evidence = None if self.gpu_used else "it never used its simulated GPU"
+    def read(self, name: str) -> str:
+        path = self.output / name
+        return path.read_text(errors="replace") if path.is_file() else ""
+
+    def stacks(self) -> list[str]:
+        """Return the stacks of each Python that was still running, the youngest process first."""
+        names = [path.name for path in self.output.glob("stack-*") if path.stat().st_size]
+        names.sort(key=lambda name: (len(name), name), reverse=True)
+        return [self.read(name).removesuffix("\n") for name in names]
+
+    def entries(self, name: str) -> Iterator[dict[str, Any]]:
+        """Read lines of JSON. A process may have been killed in the middle of one."""
+        for line in self.read(name).splitlines():
+            with contextlib.suppress(ValueError):
+                yield json.loads(line)
+
+
+def require_not_stopped(stop: threading.Event) -> None:
+    if stop.is_set():
+        raise HarnessError("The run was stopped.")
 
 
 def run_attempt(
@@ -58,44 +75,45 @@ def run_attempt(
     gpus: Sequence[Gpu],
     stop: threading.Event,
 ) -> Attempt:
-    seen, log = Attempt(Path(launch.variables["REPROMATRIX_OUTPUT"])), Log()
-    seen.free_bytes = {mount.path: sys.maxsize for mount in launch.mounts if mount.writable}
+    seen = Attempt(Path(launch.variables["REPROMATRIX_OUTPUT"]))
+    seen.free_bytes = {mount.path: math.inf for mount in launch.mounts if mount.writable}
     monitor = GpuMonitor(gpus) if gpus else None
-    outputs = Outputs(case, launch, environment.runtime, gpus)
+    log = Log()
+    outputs = Outputs(case, launch, seen.output, Portable(launch, environment.runtime, gpus))
     launch = replace(launch, splits_streams=bool(outputs.streams))
 
     def write(chunk: bytes, is_stdout: bool) -> None:
         log.write(chunk, is_stdout)
-        outputs.write(chunk, is_stdout)
+        if stream := outputs.streams.get("stdout" if is_stdout else "stderr"):
+            stream.write(chunk)
 
     tree = ProcessTree(launch.owner).skip_running()
     process = environment.backend.start(environment.runtime, launch, write)
     try:
         _watch(case, process, tree, monitor, seen, stop)
         if seen.timed_out:
-            _collect_stacks(process, seen.output)
+            _collect_stacks(process, seen)
     finally:
         seen.out_of_memory |= process.close()
         tree.kill_known()
     seen.log = log.text()
     if seen.status == 0:
-        seen.missing_output = outputs.collect(seen.output)
+        seen.missing_output = outputs.collect()
         seen.output_doubts = outputs.doubts
 
-    exits = re.findall(r"(?m)^(\d+) (\d+) (\w+)$", "\n".join(read_lines(seen.output / "exits")))
-    for peak, mapped, _ in exits:
-        # A Python's own peak includes mapped files, and the user's may be of any size.
+    # Each Python writes a line as it exits, since polling can miss a short peak.
+    gpu_uses = []
+    for peak, mapped, gpu_use in re.findall(r"(?m)^(\d+) (\d+) (\w+)$", seen.read("exits")):
+        # Its peak includes mapped files, and the user's may be of any size.
         held = int(peak) - max(int(mapped), seen.peak_mapped)
-        seen.out_of_memory |= held > (case.memory or held) and not launch.has_users_paths
+        if case.memory and held > case.memory and not launch.has_users_paths:
+            seen.out_of_memory = True
         seen.peak_host = max(seen.peak_host, int(peak))
+        gpu_uses.append(gpu_use)
     if monitor:
         seen.peak_gpu = monitor.peak
-        seen.gpu_used, seen.gpu_evidence = monitor.evidence([gpu for _, _, gpu in exits])
+        seen.gpu_used, seen.gpu_evidence = monitor.evidence(gpu_uses)
     return seen
-
-
-def read_lines(path: Path) -> list[str]:
-    return path.read_text(errors="replace").splitlines() if path.is_file() else []
 
 
 def _watch(
@@ -106,25 +124,24 @@ def _watch(
     seen: Attempt,
     stop: threading.Event,
 ) -> None:
-    started = time.monotonic()
-    interval = _FAST_POLL if monitor or case.memory else _SLOW_POLL
-    next_memory_poll = started
-    while True:
-        seen.status = process.wait(interval)
+    started = next_memory_poll = time.monotonic()
+    while not (seen.out_of_memory or seen.timed_out):
+        status = process.wait(_FAST_POLL if monitor or case.memory else _SLOW_POLL)
         now = time.monotonic()
         seen.seconds = now - started
         for path, least in seen.free_bytes.items():
             with contextlib.suppress(FileNotFoundError):
                 seen.free_bytes[path] = min(least, shutil.disk_usage(path).free)
-        if seen.status is not None:
+        if status is not None:
+            seen.status = status
             return
-        if stop.is_set():
-            raise HarnessError("The run was stopped.")
+        require_not_stopped(stop)
+        # Pythons that are about to exit wait for one more sample, so they are listed first.
+        requests = list(seen.output.glob("measure-*"))
         pids = tree.pids()
         if monitor:
-            waiting = list(seen.output.glob("measure-*"))  # Pythons that are about to exit
-            monitor.sample(tree.pids() if waiting else pids)
-            for request in waiting:
+            monitor.sample(pids)
+            for request in requests:
                 request.unlink()
         if now >= next_memory_poll:
             own, mapped = tree.memory()
@@ -132,18 +149,15 @@ def _watch(
             seen.peak_mapped = max(seen.peak_mapped, mapped)
             # Counting shared pages is slow for large processes: keep it under a tenth of the time.
             next_memory_poll = now + 10 * (time.monotonic() - now)
-        seen.out_of_memory = seen.peak_host > (case.memory or seen.peak_host)
+        seen.out_of_memory = seen.peak_host > (case.memory or math.inf)
         seen.timed_out = seen.seconds >= case.timeout
-        if seen.out_of_memory or seen.timed_out:
-            return
 
 
-def _collect_stacks(process: Process, output: Path) -> None:
+def _collect_stacks(process: Process, seen: Attempt) -> None:
     """Ask every Python in the cell for its stack, and wait until they have stopped writing."""
     process.ask_for_stacks()
-    written = 0
     for _ in range(20):
+        before = seen.stacks()
         time.sleep(0.1)
-        before, written = written, sum(path.stat().st_size for path in output.glob("stack-*"))
-        if written and written == before:
+        if before and seen.stacks() == before:
             return

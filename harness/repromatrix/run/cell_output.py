@@ -1,79 +1,207 @@
-"""`CellOutput`, and reading what a cell's Pythons left in its output folder, which may be torn."""
+"""What a worker returns for a cell: its repeats as one result, with no secret in any of it."""
 
+import gzip
 import json
 import math
-import re
+import statistics
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from repromatrix.causes.rules import general_advice
-from repromatrix.errors import BuildFailedError, ReproMatrixError, UnavailableError
-from repromatrix.model import Result, Status
-from repromatrix.run.attempt import read_lines
-from repromatrix.run.redaction import Redactor
-from repromatrix.util.credentials import without_credentials
+from more_itertools import first_true
 
-_FRAME = re.compile(r'File "(?:.*/)?([^"]*)", line (\d+) in (.*)')
+from repromatrix.causes.rules import general_advice
+from repromatrix.compare.trace.errors import first_nan
+from repromatrix.errors import BuildFailedError, ReproMatrixError, UnavailableError
+from repromatrix.model import Failure, PytestResult, Result
+from repromatrix.run.outcome import Outcome
+from repromatrix.run.redaction import Redactor
+from repromatrix.run.spec import CellSpec
+from repromatrix.store.traces import BLIND_SPOTS, read_trace
+from repromatrix.util.credentials import without_credentials
 
 
 @dataclass(frozen=True)
 class CellOutput:
-    """Holds what a worker returns for a cell. The record files last as long as the worker."""
-
     result: Result
     log: bytes | None = None
-    records: tuple[Path, ...] = ()  # one for each repeat
-    is_kept: bool = False  # the result is an earlier one, whose log and records are stored
+    # One file for each repeat. They last as long as the worker.
+    records: tuple[Path, ...] = ()
+    traces: tuple[Path, ...] = ()
     exit_status: int = 0  # of an interactive shell
-    traces: tuple[Path, ...] = ()  # one for each repeat of a traced cell
 
     @classmethod
     def of_error(cls, cell_id: str, error: Exception, redact: Redactor) -> "CellOutput":
         """Describe a cell whose command could not be run, or whose result cannot be trusted."""
-        status: Status = "unavailable" if isinstance(error, UnavailableError) else "error"
-        result, log = Result(cell=cell_id, status=status, evidence=redact(str(error))), None
+        evidence = redact(str(error))
         if isinstance(error, BuildFailedError):
-            failure = {"cause": "build-failure", "advice": general_advice()["build-failure"]}
-            result = result.model_copy(update={"status": "fail", **failure})
-            log = redact(error.log).encode()
-        elif not isinstance(error, (ReproMatrixError, OSError)):
-            evidence = f"A bug in repromatrix, whose traceback is in the log: {result.evidence}"
-            result = result.model_copy(update={"evidence": without_credentials(evidence)})
+            advice = general_advice()["build-failure"]
+            result = Result(
+                cell=cell_id, status="fail", cause="build-failure", evidence=evidence, advice=advice
+            )
+            return cls(result, redact(error.log).encode())
+        if isinstance(error, UnavailableError):
+            return cls(Result(cell=cell_id, status="unavailable", evidence=evidence))
+        log = None
+        if not isinstance(error, (ReproMatrixError, OSError)):
+            evidence = without_credentials(evidence)
+            evidence = f"A bug in repromatrix, whose traceback is in the log: {evidence}"
             log = redact(without_credentials("".join(traceback.format_exception(error)))).encode()
-        return cls(result, log)
+        return cls(Result(cell=cell_id, status="error", evidence=evidence), log)
 
 
-def read_entries(path: Path) -> Iterator[dict[str, Any]]:
-    for line in read_lines(path):
-        try:
-            yield json.loads(line)
-        except ValueError:
-            continue
+def combine(spec: CellSpec, repeats: Sequence[Outcome]) -> Result:
+    """The result shows the first repeat that failed, or else the first."""
+    redact = spec.redact
+    shown = first_true(repeats, repeats[0], lambda repeat: repeat.failure)
+    failures, causes = [], []
+    test_failures: dict[str, list[Failure]] = {}
+    stopped_early = None
+    for repeat in repeats:
+        causes.append(repeat.failure.cause if repeat.failure else "pass")
+        if repeat.failure:
+            failures.append(repeat.failure)
+        if repeat.stopped_early and not stopped_early:
+            stopped_early = redact(repeat.stopped_early)
+        for test in repeat.tests:
+            if test.failure:
+                test_failures.setdefault(test.id, []).extend([test.failure, *test.also])
+
+    if shown.failure:
+        fields = {"status": "fail", **dict(_redacted(shown.failure, redact))}
+        fields["also"] = _other_failures(shown.failure.evidence, failures, redact)
+    else:
+        fields = {"status": "pass", "notes": tuple(map(redact, _doubts(spec, shown)))}
+    if len(set(map(_must_agree, repeats))) > 1:
+        why = fields.get("evidence") or "they did not all run the same tests, or did not all record"
+        fields["evidence"] = f"{len(repeats)} repeats disagree ({', '.join(causes)}): {why}"
+        fields["status"] = "flaky"
+    return Result(
+        cell=spec.cell_id,
+        seconds=round(statistics.median(repeat.seen.seconds for repeat in repeats), 3),
+        metrics=_metrics(shown, repeats, redact),
+        tests=tuple(_test(test, test_failures.get(test.id, []), redact) for test in shown.tests),
+        only_tests_failed=all(repeat.only_tests_failed for repeat in repeats),
+        stopped_early=stopped_early,
+        repeat=len(repeats),
+        **fields,
+    )
 
 
-def read_metrics(output: Path, redact: Redactor) -> dict[str, float | int | str]:
-    metrics: dict[str, float | int | str] = {}
-    for entry in read_entries(output / "metrics"):
+def _must_agree(repeat: Outcome) -> object:
+    tests = frozenset((test.id, test.status) for test in repeat.tests)
+    if repeat.failure:
+        return repeat.failure.cause, tests
+    return bool(repeat.records.named().series), tests
+
+
+def _redacted(failure: Failure, redact: Redactor) -> Failure:
+    """Advice may quote the log too. A failure that no rule found gets its cause's advice."""
+    advice = redact(failure.advice or general_advice()[failure.cause])
+    return failure.model_copy(update={"evidence": redact(failure.evidence), "advice": advice})
+
+
+def _other_failures(
+    shown_evidence: str | None, failures: list[Failure], redact: Redactor
+) -> tuple[Failure, ...]:
+    distinct = dict.fromkeys(failures)
+    return tuple(_redacted(other, redact) for other in distinct if other.evidence != shown_evidence)
+
+
+def _test(test: PytestResult, failures: list[Failure], redact: Redactor) -> PytestResult:
+    changes = {"id": redact(test.id), "also": _other_failures(test.evidence, failures, redact)}
+    if test.failure:
+        changes |= dict(_redacted(test.failure, redact))
+    elif test.evidence:
+        changes["evidence"] = redact(test.evidence)
+    return test.model_copy(update=changes)
+
+
+def _metrics(shown: Outcome, repeats: Sequence[Outcome], redact: Redactor) -> dict[str, Any]:
+    metrics = {}
+    for entry in shown.seen.entries("metrics"):
         value = entry["value"]
         is_number = isinstance(value, (int, float)) and math.isfinite(value)
         text = redact(str(value))
         metrics[redact(entry["name"])] = value if is_number and text == str(value) else text
+    if peak := max(repeat.seen.peak_host for repeat in repeats):
+        metrics["peak_host_bytes"] = peak
+    if shown.seen.peak_gpu is not None:
+        metrics["peak_gpu_bytes"] = max(repeat.seen.peak_gpu or 0 for repeat in repeats)
     return metrics
 
 
-def read_stacks(output: Path) -> list[str]:
-    """The stacks of each Python that was still running, the youngest process first."""
-    paths = sorted(output.glob("stack-*"), key=lambda path: (len(path.name), path.name))
-    return list(filter(None, ("\n".join(read_lines(path)) for path in reversed(paths))))
+def _doubts(spec: CellSpec, passed: Outcome) -> Iterator[str]:
+    if passed.seen.gpu_used is None:
+        yield f"it is not known whether a cell used its GPU: {passed.seen.gpu_evidence}."
+    for doubt in passed.seen.output_doubts[:3]:
+        yield f"the outputs of {spec.case.name} were only partly compared: {doubt}."
 
 
-def where_it_stood(stacks: list[str]) -> str:
-    places = []
-    for dump in stacks:
-        main_thread = re.split(r"(?m)^.*\(most recent call first\):$", dump)[-1]
-        frames = [f"{name} ({file}:{line})" for file, line, name in _FRAME.findall(main_thread)]
-        places.append(" < ".join(frames[:8]))
-    return "; and in ".join(list(dict.fromkeys(filter(None, places)))[:3])
+def whole_log(repeats: Sequence[Outcome], redact: Redactor) -> bytes:
+    log = ""
+    for number, repeat in enumerate(repeats, start=1):
+        text = repeat.seen.log
+        if repeat.seen.timed_out:
+            stacks = "\n\n".join(repeat.seen.stacks())
+            text += f"\n[repromatrix ended the cell at its timeout]\n{stacks}\n"
+        if len(repeats) > 1:
+            text = f"[repromatrix repeat {number} of {len(repeats)}]\n{text}\n"
+        log += text
+    return redact(log).encode()
+
+
+def keep_records(repeat: Outcome, destination: Path, redact: Redactor) -> Path:
+    """Move the records out of the cell's folder, which is about to be removed."""
+    from repromatrix.store.series import append_text, redact_records  # NumPy is slow to import
+
+    if not repeat.records.series:  # other repeats have some, and each keeps its place
+        with destination.open("wb") as file:
+            append_text(file, "stdout", "stdout", "numbers", "")
+        return destination
+    (repeat.seen.output / "records").rename(destination)
+    for series in repeat.records.series.values():
+        for header in series.headers:
+            if (header.is_text and redact.has_secrets) or redact(header.name) != header.name:
+                redact_records(destination, redact)
+                return destination
+    return destination
+
+
+def keep_trace(output: Path, destination: Path, redact: Redactor) -> Path:
+    """Gather what a cell's Pythons traced. If that is nothing, the file says why."""
+    hide = cache(redact)
+    with gzip.open(destination, "wt", compresslevel=1) as file:
+        for entry in _trace_entries(output):
+            if "call" in entry:
+                for key in ("path", "class"):
+                    entry[key] = hide(entry[key])
+                for group in ("inputs", "outputs", "weights"):
+                    entry[group] = {hide(name): number for name, number in entry[group].items()}
+            elif "gradient" in entry:
+                entry["of"][2] = hide(entry["of"][2])
+            file.write(json.dumps(entry, separators=(",", ":")) + "\n")
+    return destination
+
+
+def _trace_entries(output: Path) -> Iterator[dict[str, Any]]:
+    if not (output / "torch-loaded").exists():
+        yield {"unseen": "error" if (output / "settings").exists() else "no-torch"}
+    for path in sorted(output.glob("trace-*")):
+        with path.open("rb") as lines:
+            try:
+                yield from map(json.loads, lines)
+            except ValueError:
+                yield {"unseen": "torn"}
+
+
+def trace_notes(case: str, path: Path) -> Iterator[str]:
+    """Say what a trace leaves open, and where it first has a NaN."""
+    trace = read_trace(path)
+    blind_spots = [text for name, text in BLIND_SPOTS.items() if name in trace.unseen]
+    for text in (trace.gap, *blind_spots, first_nan(trace)):
+        if text:
+            yield f"in a traced cell of {case}, {text}."

@@ -1,13 +1,12 @@
 """From a spec to the command that a backend starts: its arguments, variables and folders."""
 
+import contextlib
 import json
 import os
 import shlex
-import shutil
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from importlib import resources
 from pathlib import Path
 
 from repromatrix.backends.base import Backend, Launch, Runtime
@@ -15,8 +14,7 @@ from repromatrix.backends.processes import OWNER_VARIABLE, user_name
 from repromatrix.disk.files import digest
 from repromatrix.errors import HarnessError
 from repromatrix.model import CLOCK_SHIFT, MOST_PLAIN_SPEED, Gpu, Mount
-from repromatrix.run.checkouts import COMMONPLACE, checked_out_packages, use_installed
-from repromatrix.run.sharing import shared_paths
+from repromatrix.run.checkouts import link_installed_packages
 from repromatrix.run.spec import CellSpec, case_command, pytest_position, resolve_mounts
 from repromatrix.store.traces import MOST_CALLS
 
@@ -31,18 +29,28 @@ _THREAD_VARIABLES = (
 )
 # Without --norc, the system's start-up file would replace the prompt, and perhaps the PATH.
 _SHELL = 'export PS1="$0"; command -v bash >/dev/null && exec bash --norc; exec sh'
-_TERMINAL_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR")
+# An environment need not have pip, but every Python carries a copy of it for ensurepip.
+_PIP = """\
+import glob, importlib.util, os, runpy, sys
+sys.path.remove("") if "" in sys.path else None
+if not importlib.util.find_spec("pip"):
+    sys.path += glob.glob(os.path.dirname(os.__file__) + "/ensurepip/_bundled/pip-*.whl")
+if not importlib.util.find_spec("pip"):
+    sys.exit(sys.executable + " has no pip.")
+os.environ["PIP_DISABLE_PIP_VERSION_CHECK"] = "1"
+runpy.run_module("pip", run_name="__main__", alter_sys=True)
+"""
 
 
 @dataclass(frozen=True)
 class PreparedEnvironment:
-    """Describes an environment that is built and inspected, so that cells can start in it."""
+    """An environment that is built and inspected, so that cells can start in it."""
 
     backend: Backend
     runtime: Runtime
     incell: Path  # the folder of our own code, which goes on the cells' PYTHONPATH
     digest: str  # changes when the software does, also for an existing interpreter or image
-    notes: tuple[str, ...] = ()
+    notes: Sequence[str]
     require_unchanged: Callable[[], None] = lambda: None
 
 
@@ -58,44 +66,54 @@ def prepare_launch(
 
     `copied` names the large files and folders that the cell gets as copies, and not as links.
     """
-    folder, uuids = spec.files.folder, [gpu.uuid for gpu in gpus]
-    asked = resolve_mounts(spec.case, folder)
+    files, work = spec.files, scratch / "work"
+    asked = resolve_mounts(spec.case, files.folder)
     for mount in asked:
         _require_access(mount)
+    scratch.mkdir()
     for name in ("home", "tmp", "output"):
-        (scratch / name).mkdir(parents=True)
-    spec.files.populate(scratch / "work", [Path(mount.path) for mount in asked], copied)
-    command, scripts = case_command(spec.case, folder)
-    variables = _variables(spec, environment, uuids, scratch) | {OWNER_VARIABLE: owner}
-    variables |= use_installed(spec, scratch / "work")
+        (scratch / name).mkdir()
+    mounted = [mount.path for mount in asked]
+    files.populate(work, list(map(Path, mounted)), copied)
+
+    uuids = [gpu.uuid for gpu in gpus]
+    variables = _variables(spec, environment, uuids, scratch)
+    variables[OWNER_VARIABLE] = owner
+    if installed := link_installed_packages(spec, work):
+        variables["REPROMATRIX_INSTALLED"] = installed
+    command, scripts = case_command(spec.case, files.folder)
     if spec.interactive:
         command = ["/bin/sh", "-c", _SHELL, f"({spec.cell_id}) $ "]
-        variables = {k: os.environ[k] for k in _TERMINAL_VARIABLES if k in os.environ} | variables
+        for name in os.environ.keys() & {"TERM", "COLORTERM", "NO_COLOR"}:
+            variables.setdefault(name, os.environ[name])
         del variables["REPROMATRIX_OUTPUT"]  # so that the probe prints what it is given
-    elif (position := pytest_position(command)) is not None:
+    elif position := pytest_position(command):
         command[position:position] = ["-p", "repromatrix_pytest"]
         variables["REPROMATRIX_SUITE"] = "1"
     elif command[0] == "python":
         variables["REPROMATRIX_MAIN"] = "1"
     if command[0] == "python":
         command[0] = environment.runtime.python
-    files, sees_host = spec.files, environment.backend.sees_host
-    shared, hidden = shared_paths(files, [mount.path for mount in asked])
-    links = [Mount(path=path) for path in shared]
-    outside = [*files.outside_links(), *files.upward_links()] if sees_host else []
-    # The whole folder too, since a path through a link may lead back up into it.
-    protected = [*shared, *(folder / name for name in outside), *([folder] if shared else [])]
-    ours = [Mount(path=str(environment.incell)), Mount(path=str(scratch), writable=True)]
+
+    shared, hidden = files.shared_paths(mounted)
+    protected = list(shared)
+    if environment.backend.sees_host:
+        protected += [str(files.folder / name) for name in files.outward_links()]
+    if shared:  # a path through a link may lead back up into the folder
+        protected.append(str(files.folder))
+    mounts = {path: Mount(path=path) for path in (*shared, *scripts, str(environment.incell))}
+    for mount in (*asked, Mount(path=str(scratch), writable=True)):
+        mounts[mount.path] = mount
     return Launch(
         command=command,
-        folder=scratch / "work",
+        folder=work,
         variables=variables,
         owner=owner,
-        mounts=list({mount.path: mount for mount in (*links, *scripts, *asked, *ours)}.values()),
+        mounts=list(mounts.values()),
         gpus=uuids,
         memory=spec.case.memory,
         network=spec.case.network,
-        protected=list(map(str, protected)),
+        protected=protected,
         hidden=hidden,
         has_users_paths=bool(protected or asked),
     )
@@ -112,12 +130,13 @@ def _require_access(mount: Mount) -> None:
 def _variables(
     spec: CellSpec, environment: PreparedEnvironment, uuids: list[str], scratch: Path
 ) -> dict[str, str]:
-    own, asked = environment.runtime.variables, spec.passed_variables | spec.variant.env
+    case, own = spec.case, environment.runtime.variables
+    asked = spec.passed_variables | spec.variant.env
     for_gpus = environment.backend.gpu_variables(uuids)
     variables = {
         "LANG": "C.UTF-8",
         **own,
-        **dict.fromkeys(_THREAD_VARIABLES, str(spec.case.threads)),
+        **dict.fromkeys(_THREAD_VARIABLES, str(case.threads)),
         **dict.fromkeys(("USER", "LOGNAME"), user_name()),
         "HOME": str(scratch / "home"),
         "TMPDIR": str(scratch / "tmp"),
@@ -130,14 +149,14 @@ def _variables(
         "REPROMATRIX_OUTPUT": str(scratch / "output"),
         "REPROMATRIX_PARAMS": json.dumps({name: p.value for name, p in spec.params.items()}),
     }
-    if spec.case.seed is not None:
-        variables["REPROMATRIX_SEED"] = str(spec.case.seed)
-        variables.setdefault("PYTHONHASHSEED", str(spec.case.seed))
+    if case.seed is not None:
+        variables["REPROMATRIX_SEED"] = str(case.seed)
+        variables.setdefault("PYTHONHASHSEED", str(case.seed))
     if spec.clock_speed != 1:
         now = time.time()
         shown = now - CLOCK_SHIFT if spec.clock_speed > MOST_PLAIN_SPEED else now
         variables["REPROMATRIX_CLOCK"] = f"{spec.clock_speed} {now} {shown}"
-    if spec.case.trace:
+    if case.trace:
         variables["REPROMATRIX_TRACE"] = str(MOST_CALLS)
     search_order = {
         "PYTHONPATH": [{"PYTHONPATH": str(environment.incell)}, asked, own],
@@ -145,76 +164,48 @@ def _variables(
         "LD_LIBRARY_PATH": [asked, own, for_gpus],
     }
     for name, sources in search_order.items():
-        if path := ":".join(filter(None, (source.get(name) for source in sources))):
+        if path := ":".join(source[name] for source in sources if source.get(name)):
             variables[name] = path
     return variables
 
 
-def write_incell(folder: Path) -> Path:
-    """Copy the code that runs inside cells into `folder`, so that no environment has to hold it."""
-    package, ours = Path(str(resources.files("repromatrix"))), folder / "repromatrix"
-    ours.mkdir(parents=True)
-    shutil.copy(package / "probe.py", ours)
-    (ours / "__init__.py").touch()
+def write_incell(folder: Path) -> str:
+    """Copy the code that runs inside cells, so that no environment has to hold it.
+
+    Return a hash of that code.
+    """
+    package = Path(__file__).parents[1]
+    files = {
+        "repromatrix/__init__.py": b"",
+        "repromatrix/probe.py": (package / "probe.py").read_bytes(),
+    }
     for path in (package / "incell").rglob("*.py"):
         name = str(path.relative_to(package / "incell"))
         # These are found by their own names, since a case may hide the package `repromatrix`.
-        at_top = name.startswith(("sitecustomize", "repromatrix_"))
-        copy = (folder if at_top else ours / "incell") / name
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, copy)
+        if not name.startswith(("sitecustomize", "repromatrix_")):
+            name = f"repromatrix/incell/{name}"
+        files[name] = path.read_bytes()
+    for name, code in files.items():
+        (folder / name).with_name("__pycache__").mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(code)
     for path in folder.rglob("*"):  # every cell imports these, so none may change them
-        path.chmod(0o555)
-    return folder
-
-
-def shadow_notes(spec: CellSpec, modules: Sequence[str]) -> tuple[str, ...]:
-    """Warn of a checkout that hides an installed package, so that every version runs its code."""
-    program, first = (*spec.case.command, "")[:2]
-    if program != "python":
-        return ()
-    # Python looks first beside its script; with -m or -c, in the working folder.
-    folder = "" if first.startswith("-") else os.path.dirname(os.path.normpath(first))
-    hiding = [
-        (name, path)
-        for name in modules
-        if name not in COMMONPLACE
-        for path in (os.path.join(folder, f"{name}{end}") for end in (".py", "/__init__.py"))
-        if os.path.isfile(f"{spec.files.folder}/{path}")
-    ]
-    redirected = {package.checkout for package in checked_out_packages(spec)} if hiding else ()
-    return tuple(
-        f"{path} in the matrix folder is imported in place of the installed {name}. "
-        "Move it, or the case, so that the stack's version is the one tested."
-        for name, path in hiding
-        if spec.files.folder / path.removesuffix("/__init__.py") not in redirected
-    )
-
-
-# Making `python`, `pip` and the compilers on a cell's PATH its own, and never the host's.
-
-
-# An environment need not have pip, but every Python carries a copy of it for ensurepip.
-_PIP = """\
-import glob, importlib.util, os, runpy, sys
-sys.path.remove("") if "" in sys.path else None
-if not importlib.util.find_spec("pip"):
-    sys.path += glob.glob(os.path.dirname(os.__file__) + "/ensurepip/_bundled/pip-*.whl")
-if not importlib.util.find_spec("pip"):
-    sys.exit(sys.executable + " has no pip.")
-os.environ["PIP_DISABLE_PIP_VERSION_CHECK"] = "1"
-runpy.run_module("pip", run_name="__main__", alter_sys=True)
-"""
+        if path.name != "__pycache__":
+            path.chmod(0o555)
+    return digest({name: code.decode() for name, code in files.items()})
 
 
 def with_own_programs(runtime: Runtime, parent: Path) -> Runtime:
-    """Write scripts under `parent` that start this Python, and put them first on the PATH."""
+    """Put scripts for `python` and `pip` first on the PATH, so that they are never the host's."""
     python = shlex.quote(runtime.python)
     commands = dict.fromkeys(("pip", "pip3"), f"{python} -c {shlex.quote(_PIP)}")
     if os.path.basename(runtime.python) != "python":
         commands |= {name: python for name in ("python", "python3") if name != runtime.python}
     folder = parent / f".bin-{digest(runtime.python)}"
-    _write_scripts(folder, commands)
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir()
+        for name, command in commands.items():
+            (folder / name).write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
+            (folder / name).chmod(0o555)
     return _with_path(runtime, f"{folder}:{runtime.variables['PATH']}")
 
 
@@ -225,13 +216,3 @@ def with_compilers(runtime: Runtime, prefix: Path) -> Runtime:
 
 def _with_path(runtime: Runtime, path: str) -> Runtime:
     return replace(runtime, variables={**runtime.variables, "PATH": path})
-
-
-def _write_scripts(folder: Path, commands: Mapping[str, str]) -> None:
-    try:
-        folder.mkdir()
-    except FileExistsError:
-        return
-    for name, command in commands.items():
-        (folder / name).write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
-        (folder / name).chmod(0o555)

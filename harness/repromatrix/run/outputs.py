@@ -1,33 +1,28 @@
-"""`outputs`: turning what an unedited case printed and saved into records."""
+"""`outputs`: turning what an unedited case printed and saved into records. Nothing is unpickled.
+
+NumPy is slow to import, so it waits until a cell has something to record.
+"""
 
 import csv
 import gzip
 import io
-import itertools
 import json
 import os
 import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from more_itertools import map_reduce
-
 from repromatrix.backends.base import Launch, Runtime
 from repromatrix.disk.files import file_digest
-from repromatrix.incell.values import parts
 from repromatrix.model import STREAMS, Case, Gpu
-from repromatrix.run.log import Log
 from repromatrix.run.spec import pytest_position
-from repromatrix.store.records import Numbers
 
-# Marking in a cell's text what only the worker knows to be no result: paths, versions and ids.
-
-
+LOG_LIMIT = 64 << 20
+LARGEST_TEXT = 64 << 20
+_LONGEST_LINE = 1 << 16
 _VERSION = re.compile(r"(?<![\d.])(\d+\.\d+\.\d+(?:\.?[a-z]+\d+)?)(?:\+[\w.]+)?(?!\.?\d)")
 # With only two parts, a version is told from a number by the word before it.
 _SHORT_VERSION = re.compile(
@@ -48,13 +43,169 @@ _MAY_BE_A_PID = re.compile(
         ((?<![\d.,])\d{1,7})(?![\w.])""",
     re.VERBOSE,
 )
+_NUMBER = re.compile(
+    r"(?i)(?<![\w.])(?<!<version )(?<!<pid )(?!0x)\.?\d|[a-z_]0\.\d\d|\b(?:nan|inf)\b"
+)
+_STAMP = re.compile(r"20\d\d-?\d\d-?\d\d[-_T /]\d\d[-:]?\d\d[-:]?\d\d")
+_ELIDED = re.compile(r"[\d.\]],? +\.\.\.,? +[-\d\[]|(?m:^ +\.\.\.,?$|^\[\d+ rows x \d+ columns\])")
+_SAFETENSORS = {"BOOL": "?", "BF16": "<u2", "C64": "<c8"}
+_QUOTED_NUMBER = re.compile(r'(?<!\\)"(-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?)"')
+_DECIMAL_COMMA = re.compile(r"(?m)(?<![^;\n\x22])(-?\d+),(?=\d+(?:[eE][-+]?\d+)?(?:[;\r\x22]|$))")
+_UNREADABLE = (
+    *(ValueError, KeyError, TypeError, EOFError),
+    *(zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, csv.Error),
+)
+csv.field_size_limit(LARGEST_TEXT)
+
+# A part's name within its file, its type, and its text or array.
+Part = tuple[str, str, Any]
+
+
+class Outputs:
+    """Notes the files that are there before a cell runs, and afterwards collects the new ones."""
+
+    def __init__(self, case: Case, launch: Launch, output: Path, portable: "Portable") -> None:
+        self._case = case
+        self._launch = launch
+        self._output = output
+        self._portable = portable
+        # A suite checks its own numbers.
+        self._is_default = case.outputs is None and pytest_position(case.command) is None
+        named = case.outputs or ()
+        self.streams = {name: Log() for name in STREAMS if self._is_default or name in named}
+        self._before = {name: self._matches(name) for name in named if name not in STREAMS}
+        self.doubts: list[str] = []  # about what comparing them cannot show
+
+    def collect(self) -> str | None:
+        """Append the outputs to the cell's records. Return what is missing, if anything is."""
+        if self._is_default and (self._output / "records").exists():
+            return None  # the script has said itself what its results are
+        return self._collect_streams() or self._collect_files()
+
+    def _collect_streams(self) -> str | None:
+        for name, stream in self.streams.items():
+            text = without_warnings(stream.text(), self._output)
+            if not self._is_default and (stream.is_cut or not text.strip()):
+                amount = "too much to compare" if stream.is_cut else "nothing"
+                return f"exited 0, and printed {amount} to {name}"
+            if stream.is_cut:
+                self.doubts.append(f"the middle of {name} was left out, since it is so long")
+            text = self._portable.stream(text, self._output)
+            if self._is_default and not _NUMBER.search(text):
+                continue
+            self._record(name, ("", "numbers" if self._is_default else "printed", text))
+            if _ELIDED.search(text):
+                self.doubts.append(
+                    f"{name} shortens an array with '...'; save it to compare it whole"
+                )
+            if self._case.is_pytest and not {"-s", "--capture=no"} & set(self._case.command):
+                self.doubts.append(f"pytest keeps what tests print out of {name}, unless given -s")
+        return None
+
+    def _collect_files(self) -> str | None:
+        written = []
+        for pattern, before in self._before.items():
+            found = self._matches(pattern)
+            old = [path for path in found if before.get(path) == found[path]]
+            if len(old) == len(found):
+                stale = ", which is left over from before the cell ran" if found else ""
+                return f"exited 0 without writing {pattern}{stale}"
+            if old:
+                self.doubts.append(f"{pattern} has files from before it ran, such as {old[0].name}")
+            written += [path for path in found if before.get(path) != found[path]]
+        for path in dict.fromkeys(written):
+            name = _STAMP.sub("TIME", str(path.relative_to(self._launch.folder)))
+            if not path.stat().st_size:
+                self.doubts.append(f"{name} is empty")
+            try:
+                for part in read_output(path, self._portable.text):
+                    self._record(name, part)
+            except _UNREADABLE as error:
+                return f"exited 0, but {name} cannot be read: {error}"
+        return None
+
+    def _record(self, root: str, part: Part) -> None:
+        from repromatrix.store.series import append_record, append_text
+
+        key, dtype, values = part
+        append = append_text if isinstance(values, str) else append_record
+        with (self._output / "records").open("ab") as file:
+            append(file, f"{root}:{key}" if key else root, root, dtype, values)
+
+    def _matches(self, pattern: str) -> dict[Path, object]:
+        """Return the files of a pattern, each with what changes when it is written."""
+        folder = self._launch.folder
+        reachable = [Path(mount.path).resolve() for mount in self._launch.mounts]
+        named = [folder / pattern] if (folder / pattern).exists() else folder.glob(pattern)
+        states: dict[Path, object] = {}
+        for match in sorted(named):
+            for path in _files_in(match):
+                if path.is_file() and self._cell_could_read(path.resolve(), reachable):
+                    now = path.stat()
+                    states[path] = now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns
+        return states
+
+    def _cell_could_read(self, path: Path, reachable: list[Path]) -> bool:
+        """A link that a container made must not lead us to a file that it could not read itself.
+
+        The innermost mount decides, and a hidden path is a mount of nothing.
+        """
+        for place in (path, *path.parents):
+            if place in reachable or str(place) in self._launch.hidden:
+                return place in reachable
+        return False
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    """Yield the path and all under it. A link to a folder is followed, but not one inside that."""
+    yield path
+    for found in sorted(path.rglob("*")):
+        yield found
+        if found.is_symlink():
+            yield from sorted(found.rglob("*"))
+
+
+class Log:
+    """Collects what a cell prints, and past the limit keeps only its head and its tail."""
+
+    def __init__(self, limit: int = LOG_LIMIT) -> None:
+        self._half = limit // 2 - 100
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._size = 0  # of all that was written
+        self._unfinished = {True: b"", False: b""}  # the last line of each stream
+
+    def write(self, chunk: bytes, is_stdout: bool = True) -> None:
+        """Whole lines only, or one stream's message could land inside a line of the other."""
+        chunk = self._unfinished[is_stdout] + chunk
+        end = len(chunk) if len(chunk) > _LONGEST_LINE else chunk.rfind(b"\n") + 1
+        lines, self._unfinished[is_stdout] = chunk[:end], chunk[end:]
+        room = self._half - len(self._head)
+        self._head += lines[:room]
+        self._tail += lines[room:]
+        del self._tail[: -self._half]
+        self._size += end
+
+    @property
+    def is_cut(self) -> bool:
+        return self._size > 2 * self._half
+
+    def text(self) -> str:
+        head, tail = bytes(self._head), bytes(self._tail)
+        last = b"\n".join(filter(None, self._unfinished.values()))
+        if self.is_cut:
+            # Cut at line ends, so that no half of a secret is left to escape redaction.
+            head = head[: head.rfind(b"\n", -_LONGEST_LINE) + 1 or None]
+            tail = tail[tail.find(b"\n", 0, _LONGEST_LINE) + 1 :]
+            dropped = self._size - len(head) - len(tail)
+            head += f"\n[repromatrix left out {dropped:,} bytes here]\n".encode()
+        return (head + tail + last).decode(errors="backslashreplace")
 
 
 class Portable:
-    """Makes a cell's texts read the same wherever it ran. `table/printed/` knows the marks."""
+    """Marks the paths, versions and ids in a cell's text, which `compare/printed` then skips."""
 
-    def __init__(self, launch: Launch, runtime: Runtime, gpus: Sequence[Gpu], output: Path) -> None:
-        self._output = output
+    def __init__(self, launch: Launch, runtime: Runtime, gpus: Sequence[Gpu]) -> None:
         self._places = {str(launch.folder.parent): "<cell>"}
         if os.path.isabs(runtime.python) and runtime.python.count("/") > 3:
             self._places[str(Path(runtime.python).parents[1])] = "<environment>"
@@ -73,25 +224,26 @@ class Portable:
         )
         return _SHORT_VERSION.sub(self._mark_short_version, text)
 
-    def stream(self, text: str) -> str:
-        pids = {path.name.removeprefix("stack-") for path in self._output.glob("stack-*")}
+    def _mark_short_version(self, found: re.Match[str]) -> str:
+        word, between, number = found.groups()
+        package = word.lower().replace("_", "-")
+        versions = [self._versions.get(package, "")]
+        if "version" in package.split("-"):
+            versions += self._versions.values()
+        if any(f"{version}.".startswith(f"{number}.") for version in versions):
+            return f"{word}{between}<version {number}>"
+        return found[0]
+
+    def stream(self, text: str, output: Path) -> str:
         text = _PYTHON_BUILD.sub("", self.text(text))
         if "NVIDIA-SMI" in text:  # with which notebooks like to begin
             text = _NVIDIA_SMI.sub("", text)
+        pids = {path.name.removeprefix("stack-") for path in output.glob("stack-*")}
         if not any(pid in text for pid in pids):
             return text
-        return _MAY_BE_A_PID.sub(lambda n: f"{n[1]}<pid {n[2]}>" if n[2] in pids else n[0], text)
-
-    def _mark_short_version(self, found: re.Match[str]) -> str:
-        word = found[1].lower().replace("_", "-")
-        owners = (
-            self._versions.values()
-            if "version" in word.split("-")
-            else [self._versions.get(word, "")]
+        return _MAY_BE_A_PID.sub(
+            lambda found: f"{found[1]}<pid {found[2]}>" if found[2] in pids else found[0], text
         )
-        if any(f"{version}.".startswith(f"{found[3]}.") for version in owners):
-            return f"{found[1]}{found[2]}<version {found[3]}>"
-        return found[0]
 
 
 def without_warnings(text: str, output: Path) -> str:
@@ -114,168 +266,25 @@ def without_warnings(text: str, output: Path) -> str:
     return "".join([*pieces, text[done:]])
 
 
-_NUMBER = re.compile(
-    r"(?i)(?<![\w.])(?<!<version )(?<!<pid )(?!0x)\.?\d|[a-z_]0\.\d\d|\b(?:nan|inf)\b"
-)
-_STAMP = re.compile(r"20\d\d-?\d\d-?\d\d[-_T /]\d\d[-:]?\d\d[-:]?\d\d")
-_ELIDED = re.compile(r"[\d.\]],? +\.\.\.,? +[-\d\[]|(?m:^ +\.\.\.,?$|^\[\d+ rows x \d+ columns\])")
-
-
-class Outputs:
-    """Notes the files that are there before a cell runs, and afterwards collects the new ones."""
-
-    def __init__(self, case: Case, launch: Launch, runtime: Runtime, gpus: Sequence[Gpu]) -> None:
-        self._case, self._launch, self._runtime, self._gpus = case, launch, runtime, gpus
-        named = case.outputs or ()
-        self._patterns = [pattern for pattern in named if pattern not in STREAMS]
-        self._before = {path: _state(path) for p in self._patterns for path in self._matches(p)}
-        # A suite checks its own numbers.
-        self._is_default = case.outputs is None and pytest_position(case.command) is None
-        self.streams = {name: Log() for name in STREAMS if self._is_default or name in named}
-        self.doubts: list[str] = []  # about what comparing them cannot show
-
-    def write(self, chunk: bytes, is_stdout: bool) -> None:
-        if stream := self.streams.get("stdout" if is_stdout else "stderr"):
-            stream.write(chunk)
-
-    def collect(self, output: Path) -> str | None:
-        """Append the outputs to the cell's records. Return what is missing, if anything is."""
-        portable = Portable(self._launch, self._runtime, self._gpus, output)
-        if self._is_default:
-            self._collect_numbers(output, portable)
-            return None
-        return self._collect_streams(output, portable) or self._collect_files(output, portable)
-
-    def _collect_numbers(self, output: Path, portable: Portable) -> None:
-        if (output / "records").exists():  # the script has said itself what its results are
-            return
-        for name, stream in self.streams.items():
-            text = portable.stream(without_warnings(stream.text(), output))
-            if stream.is_cut:
-                self.doubts.append(f"the middle of {name} was left out, since it is so long")
-            if _NUMBER.search(text):
-                self._keep_stream(output, name, "numbers", text)
-
-    def _collect_streams(self, output: Path, portable: Portable) -> str | None:
-        for name, stream in self.streams.items():
-            text = without_warnings(stream.text(), output)
-            if stream.is_cut or not text.strip():
-                amount = "too much to compare" if stream.is_cut else "nothing"
-                return f"exited 0, and printed {amount} to {name}"
-            self._keep_stream(output, name, "printed", portable.stream(text))
-            if self._case.is_pytest and not {"-s", "--capture=no"} & set(self._case.command):
-                self.doubts.append(f"pytest keeps what tests print out of {name}, unless given -s")
-        return None
-
-    def _keep_stream(self, output: Path, name: str, dtype: str, text: str) -> None:
-        from repromatrix.store.records import append_text  # NumPy is slow to import
-
-        with (output / "records").open("ab") as file:
-            append_text(file, name, name, dtype, text)
-        if _ELIDED.search(text):
-            self.doubts.append(f"{name} shortens an array with '...'; save it to compare it whole")
-
-    def _collect_files(self, output: Path, portable: Portable) -> str | None:
-        files: dict[Path, None] = {}
-        for pattern in self._patterns:
-            found = list(self._matches(pattern))
-            new = {path: None for path in found if self._before.get(path) != _state(path)}
-            if not new:
-                stale = ", which is left over from before the cell ran" if found else ""
-                return f"exited 0 without writing {pattern}{stale}"
-            if old := [path.name for path in found if path not in new]:
-                self.doubts.append(f"{pattern} has files from before it ran, such as {old[0]}")
-            files |= new
-        for path in files:
-            if problem := self._keep_file(output, path, portable):
-                return problem
-        return None
-
-    def _keep_file(self, output: Path, path: Path, portable: Portable) -> str | None:
-        # These import NumPy, which is slow.
-        from repromatrix.store.records import append_record, append_text
-
-        root = _STAMP.sub("TIME", str(path.relative_to(self._launch.folder)))
-        if not path.stat().st_size:
-            self.doubts.append(f"{root} is empty")
-        with (output / "records").open("ab") as file:
-            try:
-                for key, dtype, values in read_output(path, portable.text):
-                    name = f"{root}:{key}" if key else root
-                    if isinstance(values, str):
-                        append_text(file, name, root, dtype, values)
-                    else:
-                        append_record(file, name, root, dtype, values)
-            except UNREADABLE as error:
-                return f"exited 0, but {root} cannot be read: {error}"
-        return None
-
-    def _matches(self, pattern: str) -> Iterator[Path]:
-        """A link that a container made must not lead us to a file that the cell could not read."""
-        folder = self._launch.folder
-        reachable = [Path(mount.path).resolve() for mount in self._launch.mounts]
-        named = [folder / pattern] if (folder / pattern).exists() else folder.glob(pattern)
-        for match in sorted(named):
-            for path in _files_in(match):
-                if path.is_file() and self._could_read(path.resolve(), reachable):
-                    yield path
-
-    def _could_read(self, path: Path, reachable: list[Path]) -> bool:
-        """The innermost mount decides, and a hidden path is a mount of nothing."""
-        for place in (path, *path.parents):
-            if place in reachable or str(place) in self._launch.hidden:
-                return place in reachable
-        return False
-
-
-def _files_in(path: Path) -> Iterator[Path]:
-    """Yield the path and all under it. A link to a folder is followed, but not one inside that."""
-    for found in [path, *sorted(path.rglob("*"))]:
-        yield found
-        if found != path and found.is_symlink():
-            yield from sorted(found.rglob("*"))
-
-
-def _state(path: Path) -> tuple[int, ...]:
-    found = path.stat()
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
-# Reading a saved file as arrays and texts. Nothing is ever unpickled.
-
-
-# A part's name within its file, its type, and its values.
-Piece = tuple[str, str, Numbers | str]
-_DAMAGED = (EOFError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, csv.Error)
-UNREADABLE = (ValueError, KeyError, TypeError, *_DAMAGED)
-LARGEST_TEXT = 64 << 20
-_SAFETENSORS = {"BOOL": "?", "BF16": "<u2", "C64": "<c8"}
-_QUOTED_NUMBER = re.compile(r'(?<!\\)"(-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?)"')
-_DECIMAL_COMMA = re.compile(r"(?m)(?<![^;\n\x22])(-?\d+),(?=\d+(?:[eE][-+]?\d+)?(?:[;\r\x22]|$))")
-csv.field_size_limit(LARGEST_TEXT)
-
-
-def read_output(path: Path, portable: Callable[[str], str]) -> Iterator[Piece]:
+def read_output(path: Path, portable: Callable[[str], str]) -> Iterator[Part]:
     """`portable` takes the cell's own paths and versions out of a text."""
     suffix = path.suffix.lower()
-    if suffix == ".npy":
-        yield from _npy(path)
-    elif suffix == ".npz":
-        with np.load(path, allow_pickle=False) as archive:
-            if not archive.files:
-                raise ValueError("it holds no array")
-            for key in sorted(archive.files):
-                yield from _numpy(key, partial(archive.get, key))
+    if suffix in (".npy", ".npz"):
+        yield from _numpy_parts(path)
     elif suffix == ".safetensors":
-        yield from _safetensors(path)
+        yield from _safetensors_parts(path)
     elif (text := _text_of(path)) is None:
         yield "", "sha256", file_digest(path, _open)
     else:
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if suffix == ".json" and not text.strip():
             raise ValueError("it is empty")
-        columns = _COLUMNS[suffix](text) if suffix in _COLUMNS else {}
-        for key, lines in (columns or {"": [text]}).items():
+        columns = {"": [text]}
+        if suffix in (".json", ".jsonl"):
+            columns = _json_columns(text)
+        elif suffix in (".csv", ".tsv"):
+            columns = _table_columns(text)
+        for key, lines in columns.items():
             yield key, "printed", portable("\n".join(lines))
 
 
@@ -294,30 +303,47 @@ def _text_of(path: Path) -> str | None:
     return None if "\0" in text or data.startswith(b"\x80") else text  # which starts a pickle
 
 
-def _npy(path: Path) -> Iterator[Piece]:
-    """Calling `np.save` again on an open file appends another array."""
-    mapped = partial(np.load, path, mmap_mode="r", allow_pickle=False)
-    yield from _numpy("", mapped)
-    first = mapped()
-    with path.open("rb") as file:
-        file.seek(first.offset + first.nbytes)
-        for number in itertools.takewhile(lambda _: file.peek(1), itertools.count(1)):
-            yield from _numpy(str(number), partial(np.load, file, allow_pickle=False))
+def _numpy_parts(path: Path) -> Iterator[Part]:
+    import numpy as np
 
+    from repromatrix.incell.values import parts
 
-def _numpy(key: str, load: Callable[[], Any]) -> Iterator[Piece]:
     try:
-        array = load()
+        for key, array in _numpy_arrays(path):
+            for part in parts(key, array):
+                values = np.frombuffer(part.data, part.layout).reshape(part.shape)
+                yield part.name.lstrip("."), part.dtype, values
     except ValueError as error:
-        if "object" in str(error).lower() or "pickle" in str(error).lower():
+        if re.search("(?i)object|pickle", str(error)):
             raise ValueError("it holds pickled objects, which are never loaded") from None
         raise
-    for part in parts(key, array):
-        values = np.frombuffer(part.data, part.layout).reshape(part.shape)
-        yield part.name.lstrip("."), part.dtype, values
 
 
-def _safetensors(path: Path) -> Iterator[Piece]:
+def _numpy_arrays(path: Path) -> Iterator[tuple[str, Any]]:
+    import numpy as np
+
+    first = np.load(path, mmap_mode="r", allow_pickle=False)
+    if not isinstance(first, np.memmap):
+        with first as archive:
+            if not archive.files:
+                raise ValueError("it holds no array")
+            for key in sorted(archive.files):
+                yield key, archive[key]
+        return
+    yield "", first
+    # Calling `np.save` again on an open file appends another array.
+    with path.open("rb") as file:
+        file.seek(first.offset + first.nbytes)
+        number = 0
+        while file.peek(1):
+            number += 1
+            yield str(number), np.load(file, allow_pickle=False)
+
+
+def _safetensors_parts(path: Path) -> Iterator[Part]:
+    """The safetensors library cannot give bfloat16 to NumPy."""
+    import numpy as np
+
     data = np.memmap(path, mode="r")
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     header = json.loads(data[8:start].tobytes())
@@ -334,54 +360,50 @@ def _safetensors(path: Path) -> Iterator[Piece]:
 
 def _json_columns(text: str) -> dict[str, list[str]]:
     """Group the values by their path of keys, so that a list of like objects makes columns."""
+    columns: dict[str, list[str]] = {}
 
-    def leaves(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    def add(path: str, value: Any) -> None:
         if isinstance(value, dict) and value:
             for key, member in value.items():
-                yield from leaves(f"{path}.{key}".lstrip("."), member)
+                add(f"{path}.{key}".lstrip("."), member)
         elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
             for number, item in enumerate(value):
-                yield f"{path}[keys]", f"{number}: {sorted(item) if isinstance(item, dict) else ''}"
-                yield from leaves(path, item)
+                keys = sorted(item) if isinstance(item, dict) else ""
+                columns.setdefault(f"{path}[keys]", []).append(f"{number}: {keys}")
+                add(path, item)
         else:
-            yield path, _QUOTED_NUMBER.sub(r"\1", json.dumps(value, ensure_ascii=False))
+            spelled = json.dumps(value, ensure_ascii=False)
+            columns.setdefault(path, []).append(_QUOTED_NUMBER.sub(r"\1", spelled))
 
     try:
         document = json.loads(text)
     except json.JSONDecodeError:
         document = [json.loads(line) for line in text.splitlines() if line.strip()]
-    return map_reduce(leaves("", document), lambda leaf: leaf[0], lambda leaf: leaf[1])
-
-
-def _table_columns(text: str) -> dict[str, list[str]]:
-    first = text.partition("\n")[0]
-    delimiter = max(",\t;", key=first.count)
-    if delimiter == ";":
-        text = _DECIMAL_COMMA.sub(r"\1.", text)
-    rows = list(
-        csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    )
-    rows = [row for row in rows if row != [""]]
-    names = [name.strip() for name in rows[0]] if rows else []
-    has_header = len(set(names)) == len(names) and any(n[:1].isalpha() for n in names)
-    if not has_header or any(_is_number(name) and "." in name for name in names):
-        return {"": [", ".join(row) for row in rows]}
-    if any(len(row) != len(names) for row in rows if row):
-        return {"": [text]}
-    # A column keeps its heading's line, so that line numbers are those of the file.
-    columns = {}
-    for name, *values in zip(*filter(None, rows), strict=True):
-        columns[name.strip() or "index"] = ["", *(" ".join(v.split()) or '""' for v in values)]
+    add("", document)
     return columns
 
 
-def _is_number(text: str) -> bool:
-    return text.strip().lstrip("+-")[:1].isdigit()
+def _table_columns(text: str) -> dict[str, list[str]]:
+    first_line = text.partition("\n")[0]
+    delimiter = max(",\t;", key=first_line.count)
+    if delimiter == ";":
+        text = _DECIMAL_COMMA.sub(r"\1.", text)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows = [row for row in reader if row != [""]]
+    if not rows or not _is_header(rows[0]):
+        return {"": list(map(", ".join, rows))}
+    if any(row and len(row) != len(rows[0]) for row in rows):
+        return {"": [text]}
+    columns = {}
+    for name, *values in zip(*filter(None, rows), strict=True):
+        lines = [" ".join(value.split()) or '""' for value in values]
+        # A column keeps its heading's line, so that line numbers are those of the file.
+        columns[name.strip() or "index"] = ["", *lines]
+    return columns
 
 
-_COLUMNS: dict[str, Callable[[str], dict[str, list[str]]]] = {
-    ".json": _json_columns,
-    ".jsonl": _json_columns,
-    ".csv": _table_columns,
-    ".tsv": _table_columns,
-}
+def _is_header(row: list[str]) -> bool:
+    names = set(map(str.strip, row))
+    has_word = any(name[:1].isalpha() for name in names)
+    has_decimal = any(re.match(r"[+-]*\d.*\.", name) for name in names)
+    return len(names) == len(row) and has_word and not has_decimal

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from repromatrix.disk.files import cache_dir
-from repromatrix.environments.build import EnvironmentSpec, built_prefix
+from repromatrix.environments.build import EnvironmentSpec, conda_prefix
 from repromatrix.environments.bundle_writer import BundleWriter, writing_bundle
 from repromatrix.environments.cache import in_use
 from repromatrix.environments.lock import LockFile
@@ -28,7 +28,8 @@ class Builder:
     """Builds the environments of some cells, and keeps them from eviction until it is closed."""
 
     def __init__(self, matrix: Matrix, lock: LockFile, worker: Worker, progress: Progress) -> None:
-        self._matrix, self._lock, self._worker, self._progress = matrix, lock, worker, progress
+        self._matrix, self._lock = matrix, lock
+        self._worker, self._progress = worker, progress
         self._held = contextlib.ExitStack()
         self._built: dict[str, EnvironmentSpec] = {}
         self._unavailable: dict[str, str] = {}
@@ -41,7 +42,8 @@ class Builder:
         self, cells: Sequence[Cell], backend: str, results: Path
     ) -> dict[str, Exception | None]:
         """Return, by variant, what kept it from being built."""
-        plan, first = self._matrix.plan, {cell.variant: cell for cell in reversed(cells)}
+        plan = self._matrix.plan
+        first = {cell.variant: cell for cell in reversed(cells)}
         requests = requests_of(plan, self._matrix.folder, set(first))
         requests, _ = snapshot_sources(requests, self._worker.scratch / "sources")
         specs = SpecFactory(self._matrix, first.values(), results)
@@ -59,10 +61,8 @@ class Builder:
             return None
 
         keys = [key for key in plan.variants if key in first]
-        # Not a `with`, which would wait for the builds after Ctrl-C.
-        problems = dict(
-            zip(keys, ThreadPoolExecutor(BUILDERS).map(problem_with, keys), strict=True)
-        )
+        pool = ThreadPoolExecutor(BUILDERS)  # not a `with`, which would wait after Ctrl-C
+        problems = dict(zip(keys, pool.map(problem_with, keys), strict=True))
         self._lock.update(releases=plan.releases)
         built = [cell for cell in cells if not problems[cell.variant]]
         read_gpu_wheels(self._matrix, built, self._lock, self._progress)  # for offline predictions
@@ -76,11 +76,11 @@ class Builder:
                 self._images[prepared.runtime.image] = prepared.backend.name
         if built:
             if built.locked.compilers:  # the host that runs it may lack what this one has
-                compilers = EnvironmentSpec.of_conda(built.request, built.locked.compilers)
-                self._held.enter_context(built_prefix(compilers))
+                self._held.enter_context(conda_prefix(built.request, built.locked.compilers))
             self._built[built.request.key] = built
 
     def _remember(self, request: EnvironmentRequest | None, error: Exception | None) -> None:
+        """Keep which variants the index cannot give, for a run that cannot ask it."""
         if request and not isinstance(error, HarnessError | BuildFailedError):
             remember_unavailable(request, str(error) if error else None)
             if error:

@@ -13,7 +13,6 @@ from repromatrix.matrix.load import Matrix
 from repromatrix.matrix.scripts import is_from_a_report
 from repromatrix.model import Cell, Variant
 
-_ON_THE_HOST, _IN_A_CONTAINER = "local", "docker"
 _OR_TRUST_IT = "or, once you have read it and trust its packages, add --backend local."
 
 
@@ -22,7 +21,7 @@ def backend_for_cells(asked: str, matrix: Matrix, cells: Sequence[Cell]) -> str:
 
     Call it before anything is locked, since resolving a package may already run its code.
     """
-    why = {}  # for each case that is a stranger's
+    why = {}  # by case: the reason to distrust it
     for name in dict.fromkeys(cell.case for cell in cells):
         if script := _reported_script(matrix.plan.cases[name].command, matrix.folder):
             why[name] = f"{script} is from a bug report"
@@ -51,7 +50,7 @@ def _reported_script(command: Sequence[str], folder: Path) -> str | None:
 
 
 def _contained(asked: str, why: str, variants: Collection[Variant]) -> str:
-    if asked == _ON_THE_HOST:
+    if asked == "local":
         return asked
     for variant in variants:
         if variant.interpreter and not variant.image:
@@ -60,14 +59,15 @@ def _contained(asked: str, why: str, variants: Collection[Variant]) -> str:
                 f"a 'python' in place of its 'interpreter', {_OR_TRUST_IT}"
             )
     # Never `auto`, which a node of a cluster would settle for itself.
-    backend = _IN_A_CONTAINER if asked == AUTO else asked
+    backend = "docker" if asked == AUTO else asked
     with reaping() as reaper:
         try:
             Backends(reaper)[backend].require_ready()
-            launcher.backend_name = backend  # its source packages are a stranger's code too
-            return backend
         except HarnessError as error:
             problem = str(error)
+        else:
+            launcher.backend_name = backend  # its source packages are a stranger's code too
+            return backend
     raise UsageError(
         f"{why}, so it runs only in a container, and none can start: {problem}\n"
         f"Start Docker (`repromatrix doctor` says how), {_OR_TRUST_IT}"

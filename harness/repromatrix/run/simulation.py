@@ -1,7 +1,7 @@
 """Running a cell on simulated cards, and deciding what that does and does not show."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +10,11 @@ from repromatrix.causes.classify import classify
 from repromatrix.causes.facts import Setup
 from repromatrix.hardware import drivers, gpus
 from repromatrix.model import Failure, Observed, Result, Simulation
-from repromatrix.run.cell_output import CellOutput
+from repromatrix.run.attempt import Attempt
+from repromatrix.run.cell_output import CellOutput, combine, whole_log
 from repromatrix.run.outcome import Outcome
-from repromatrix.run.repeats import combine, whole_log
 from repromatrix.run.spec import CellSpec
-from repromatrix.simulator.host import LIBRARY, Activity, SimulatedHost, context_for
+from repromatrix.simulator.host import LIBRARY, Activity, SimulatedHost, context_for, read_activity
 from repromatrix.util.units import format_size
 
 # Threads allocate in any order, which moves a pool's peak. A size from a made-up count is larger.
@@ -39,8 +39,185 @@ fi
 """
 
 
-def on_simulated_cards(launch: Launch, host: SimulatedHost, folder: Path, library: Path) -> Launch:
-    """Give a command the host's cards. `folder` must be within one of its writable mounts."""
+class Simulator:
+    """Simulates one cell. Where a guess may have decided the outcome, it runs it with another."""
+
+    def __init__(
+        self, spec: CellSpec, setup: Setup, attempt: Callable[[CellSpec], Outcome]
+    ) -> None:
+        assert spec.simulated
+        self._spec, self._setup, self._attempt = spec, setup, attempt
+        self._card = spec.simulated.cards[0]
+        self._context = context_for(setup.cuda, self._card.capability)
+        self._host = replace(spec.simulated, cuda=setup.cuda, context_bytes=self._context.mib << 20)
+        self._outcome = attempt(replace(spec, simulated=self._host))
+        self._activity = _activity(self._outcome.seen, self._host)
+
+    def output(self) -> CellOutput:
+        redact, peaks, hardware = self._spec.redact, self._activity.peaks, self._host.describe()
+        result = None
+        if doubt := self._doubt():
+            evidence = redact(doubt)
+        else:
+            result = self._own_result()
+            evidence = result.evidence or "It ran to its end."
+            if not evidence.endswith((".", "!", "?")):
+                evidence += "."
+            evidence = " ".join([evidence, *self._reservations()])
+        simulation = Simulation(
+            outcome=(result.cause or "runs") if result else "not-covered",
+            evidence=evidence,
+            hardware=hardware,
+            peak_gpu_bytes_by_card=peaks if any(peaks) else (),
+            read_computed_values=self._activity.saw("read"),
+            result=result,
+        )
+        heading = f"[repromatrix simulated this on {hardware}. Nothing was computed.]\n"
+        log = heading.encode() + whole_log([self._outcome], redact)
+        return _output(self._spec.cell_id, simulation, log)
+
+    def _own_result(self) -> Result:
+        """Keep what `expect` needs, and none of the figures of a measurement."""
+        failure, too_old = self._outcome.failure, self._activity.detail("driver-mismatch")
+        if failure and too_old and failure.cause != "driver-mismatch" and _is_about_cuda(failure):
+            # Frameworks often say only that there is no GPU. An `expect` entry may name either.
+            self._outcome.failure = Failure(
+                cause="driver-mismatch",
+                evidence=f"{too_old}: {failure.evidence}",
+                advice=classify(_OLD_DRIVER, self._setup).advice,
+            )
+        result, observed = combine(self._spec, [self._outcome]), Observed(**vars(self._setup))
+        return result.model_copy(update={"observed": observed, "seconds": None, "metrics": {}})
+
+    def _doubt(self) -> str | None:
+        """Say why a real card might do otherwise, if it might."""
+        failure = self._outcome.failure
+        if reason := self._activity.detail("not-covered"):
+            return f"The simulation stopped: {reason}."
+        if f"'{LIBRARY}' from LD_PRELOAD cannot be preloaded" in self._outcome.seen.log:
+            return "A process changed LD_LIBRARY_PATH, and so did not get the simulated cards."
+        if failure is None:
+            return self._doubt_pass()
+        if reason := self._doubt_failure(failure):
+            return f"{reason} In the simulation: {failure.evidence}"
+        return None
+
+    def _doubt_failure(self, failure: Failure) -> str | None:
+        activity, cause = self._activity, failure.cause
+        # A suite's first failure may come before the read, and its others after.
+        has_others = sum(test.status == "fail" for test in self._outcome.tests) > 1
+        if activity.read_before(cause) or (has_others and activity.saw("read")):
+            return "It failed after reading a value that a kernel would have computed."
+        if cause == "unknown" and (made_up := activity.detail("made-up")):
+            return f"It failed after asking for {made_up}, which is made up."
+        if cause in ("gpu-oom", "unknown") and (guess := self._guessed_size(cause)):
+            return guess
+        if cause == "hang" and activity.idle_seconds < 1 + self._spec.case.timeout / 4:
+            return "It was still launching kernels at its timeout, and time is not simulated."
+        if cause == "crash" and activity.saw("started"):
+            return "It crashed, as NVIDIA's libraries do in a routine that is not simulated."
+        if cause == "host-oom" and activity.saw("started"):
+            return "It ran out of host memory, of which a simulation takes another amount."
+        if _is_about_cuda(failure) and not self._is_explained(failure):
+            return "It failed in a part of CUDA that the simulator does not answer for."
+        return None
+
+    def _guessed_size(self, cause: str) -> str | None:
+        name = self._card.name
+        if self._activity.saw("started") and not gpus.memory_sizes(name):
+            return f"The size of a {name} is not known. Add it to the target, as in `{name} 12GB`."
+        if cause == "gpu-oom" and (estimate := self._activity.detail("estimate")):
+            return f"It ran out of memory, but {estimate} is only an upper estimate."
+        return None
+
+    def _is_explained(self, failure: Failure) -> bool:
+        """Whether a failure that is about CUDA would be the same on the real card."""
+        activity = self._activity
+        if failure.cause == "gpu-oom":
+            return activity.saw("gpu-oom")
+        # Frameworks have many words for these, so the cause need not have the same name.
+        if activity.saw("kernel-mismatch", "driver-mismatch", "no-gpu", "refused"):
+            return True
+        if failure.cause == "no-gpu":
+            is_cpu_build, chose_cpu = self._setup.cuda is None, self._outcome.seen.status == 0
+            # Another framework may have tried the driver's own API, and given up without a word.
+            return (is_cpu_build or chose_cpu) and not activity.saw("driver-api")
+        return failure.cause == "missing-library" and not _NAMES_DRIVER.search(failure.evidence)
+
+    def _doubt_pass(self) -> str | None:
+        activity, cuda, card = self._activity, self._setup.cuda, self._card
+        if refusal := activity.detail("kernel-mismatch") or activity.detail("driver-mismatch"):
+            return f"It exited 0, though {refusal}."
+        if activity.saw("gpu-oom") and (guess := self._guessed_size("gpu-oom")):
+            return guess
+        if activity.saw("library") and cuda and not drivers.cuda_supports(cuda, card.capability):
+            return (
+                f"It used cuBLAS or cuDNN, whose kernels are not checked, and CUDA {cuda} does "
+                f"not support sm_{card.capability}."
+            )
+        if activity.saw("read") and self._depends_on_values():
+            return (
+                "It ran to its end, but its work on the GPU depends on values that kernels would "
+                "have computed: with other values it did more, or failed on the way."
+            )
+        return None
+
+    def _depends_on_values(self) -> bool:
+        """Run it again with other values in place of those that kernels would have computed."""
+        case, first = self._spec.case, self._outcome.seen
+        # A huge count may become a loop or an array, so this run has limits of its own.
+        spec = self._spec.with_case(
+            timeout=min(case.timeout, 3 * first.seconds + 30),
+            memory=case.memory or 2 * first.peak_host + (1 << 30),
+        )
+        second = self._attempt(replace(spec, simulated=replace(self._host, has_other_values=True)))
+        before, after = self._activity, _activity(second.seen, self._host)
+        if after.saw("not-covered") or (after.saw("gpu-oom") and not before.saw("gpu-oom")):
+            return True
+        if after.launches > before.launches or max(after.peaks) > max(before.peaks) + _PEAK_NOISE:
+            return True
+        if second.failure is None:
+            return False
+        # A check or a look-up of the final result may reject it. Other errors may hide GPU work.
+        is_rejection = second.failure.exception in ("AssertionError", "IndexError", "KeyError")
+        return not is_rejection or after.launches != before.launches
+
+    def _reservations(self) -> Iterator[str]:
+        """Say what the outcome rests on."""
+        activity, failure = self._activity, self._outcome.failure
+        host, context = self._host, self._context
+        if failure and failure.cause != "gpu-oom":
+            return
+        peak = max(activity.peaks)
+        assumption = (
+            f"This depends on the size of a CUDA context, taken as {context.mib} MiB "
+            f"({context.seen}, {context.source})"
+        )
+        if failure:
+            without = self._attempt(replace(self._spec, simulated=replace(host, context_bytes=0)))
+            if without.failure and without.failure.cause == "gpu-oom":
+                yield "It also runs out with no memory taken by the CUDA context."
+            else:
+                yield f"{assumption}: with none it gets further."
+        else:
+            if activity.saw("gpu-oom"):
+                yield "Memory ran out on the way, and the framework or the script carried on."
+            if activity.saw("jit"):
+                yield "A real driver would first compile its PTX, which can take minutes."
+            if estimate := activity.detail("estimate"):
+                yield f"Its peak has an upper estimate of {estimate}."
+            left = self._card.memory - host.held_back - peak
+            if left < host.context_bytes:
+                yield f"{assumption}: only {format_size(left)} was left."
+        sizes = gpus.memory_sizes(self._spec.target.gpu or "")
+        if len(sizes) > 1 and (failure or peak > sizes[0]):
+            sold = " and ".join(f"{size >> 30}GB" for size in sizes)
+            yield f"The model is sold with {sold}; the target's `gpu` may name either."
+
+
+def on_simulated_cards(launch: Launch, host: SimulatedHost, library: Path) -> Launch:
+    """Give a command the host's cards."""
+    folder = launch.folder.with_name("cards")
     host.install(folder, library)
     (folder / "nvidia-smi").write_text(_NVIDIA_SMI)
     (folder / "nvidia-smi").chmod(0o755)
@@ -53,181 +230,14 @@ def on_simulated_cards(launch: Launch, host: SimulatedHost, folder: Path, librar
     return replace(launch, variables=variables)
 
 
-class Simulator:
-    """Simulates one cell. Where a guess may have decided the outcome, it runs it with another."""
+def note_gpu_use(seen: Attempt, host: SimulatedHost) -> None:
+    activity = _activity(seen, host)
+    seen.gpu_used = activity.launches > 0 or activity.saw("allocated")
+    seen.gpu_evidence = None if seen.gpu_used else "it never used its simulated GPU"
 
-    def __init__(
-        self, spec: CellSpec, setup: Setup, attempt: Callable[[CellSpec], Outcome]
-    ) -> None:
-        assert spec.simulated
-        self._context = context_for(setup.cuda, spec.simulated.cards[0].capability)
-        self._host = replace(spec.simulated, cuda=setup.cuda, context_bytes=self._context.mib << 20)
-        self._spec, self._setup, self._attempt = spec, setup, attempt
 
-    def run(self) -> CellOutput:
-        outcome = self._attempt(replace(self._spec, simulated=self._host))
-        activity, redact = _activity(outcome), self._spec.redact
-        simulation = Simulation(
-            outcome="not-covered",
-            evidence="",
-            hardware=self._host.describe(),
-            peak_gpu_bytes_by_card=activity.peaks if any(activity.peaks) else (),
-            read_computed_values=activity.saw("read"),
-        )
-        if doubt := self._doubt(outcome):
-            changes: dict[str, object] = {"evidence": redact(doubt)}
-        else:
-            result = self._own_result(outcome)
-            sentences = [result.evidence or "It ran to its end.", *self._reservations(outcome)]
-            evidence = " ".join(map(_sentence, sentences))
-            changes = {"outcome": result.cause or "runs", "evidence": evidence, "result": result}
-        heading = f"[repromatrix simulated this on {simulation.hardware}. Nothing was computed.]\n"
-        log = heading.encode() + whole_log([outcome], redact)
-        return _output(self._spec.cell_id, simulation.model_copy(update=changes), log)
-
-    def _own_result(self, outcome: Outcome) -> Result:
-        """Keep what `expect` needs, and none of the figures of a measurement."""
-        failure, too_old = outcome.failure, _activity(outcome).detail("driver-mismatch")
-        if failure and too_old and failure.cause != "driver-mismatch" and _is_about_cuda(failure):
-            # Frameworks often say only that there is no GPU. An `expect` entry may name either.
-            root = Failure(
-                cause="driver-mismatch",
-                evidence=f"{too_old}: {failure.evidence}",
-                advice=classify(_OLD_DRIVER, self._setup).advice,
-            )
-            outcome = replace(outcome, failure=root)
-        result = combine(self._spec.cell_id, self._spec.case.name, [outcome], self._spec.redact)
-        observed = Observed(**vars(self._setup))
-        return result.model_copy(update={"observed": observed, "seconds": None, "metrics": {}})
-
-    def _doubt(self, outcome: Outcome) -> str | None:
-        """Say why a real card might do otherwise, if it might."""
-        if reason := _activity(outcome).detail("not-covered"):
-            return f"The simulation stopped: {reason}."
-        if f"'{LIBRARY}' from LD_PRELOAD cannot be preloaded" in outcome.seen.log:
-            return "A process changed LD_LIBRARY_PATH, and so did not get the simulated cards."
-        if outcome.failure is None:
-            return self._doubt_pass(outcome)
-        if reason := self._doubt_failure(outcome, outcome.failure):
-            return f"{reason} In the simulation: {outcome.failure.evidence}"
-        return None
-
-    def _doubt_failure(self, outcome: Outcome, failure: Failure) -> str | None:
-        activity, cause = _activity(outcome), failure.cause
-        # A suite's first failure may come before the read, and its others after.
-        has_others = sum(test.status == "fail" for test in outcome.tests) > 1
-        if activity.read_before(cause) or (has_others and activity.saw("read")):
-            return "It failed after reading a value that a kernel would have computed."
-        if cause == "unknown" and (made_up := activity.detail("made-up")):
-            return f"It failed after asking for {made_up}, which is made up."
-        if cause in ("gpu-oom", "unknown") and (guess := self._guessed_size(activity, cause)):
-            return guess
-        if cause == "hang" and activity.idle_seconds < 1 + self._spec.case.timeout / 4:
-            return "It was still launching kernels at its timeout, and time is not simulated."
-        if cause == "crash" and activity.saw("started"):
-            return "It crashed, as NVIDIA's libraries do in a routine that is not simulated."
-        if cause == "host-oom" and activity.saw("started"):
-            return "It ran out of host memory, of which a simulation takes another amount."
-        if _is_about_cuda(failure) and not self._is_explained(outcome, failure):
-            return "It failed in a part of CUDA that the simulator does not answer for."
-        return None
-
-    def _guessed_size(self, activity: Activity, cause: str) -> str | None:
-        name = self._host.cards[0].name
-        if activity.saw("started") and not gpus.memory_sizes(name):
-            return f"The size of a {name} is not known. Add it to the target, as in `{name} 12GB`."
-        if cause == "gpu-oom" and (estimate := activity.detail("estimate")):
-            return f"It ran out of memory, but {estimate} is only an upper estimate."
-        return None
-
-    def _is_explained(self, outcome: Outcome, failure: Failure) -> bool:
-        """Whether a failure that is about CUDA would be the same on the real card."""
-        activity = _activity(outcome)
-        if failure.cause == "gpu-oom":
-            return activity.saw("gpu-oom")
-        # Frameworks have many words for these, so the cause need not have the same name.
-        if activity.saw("kernel-mismatch", "driver-mismatch", "no-gpu", "refused"):
-            return True
-        if failure.cause == "no-gpu":
-            is_cpu_build, chose_cpu = self._setup.cuda is None, outcome.seen.status == 0
-            # Another framework may have tried the driver's own API, and given up without a word.
-            return (is_cpu_build or chose_cpu) and not activity.saw("driver-api")
-        return failure.cause == "missing-library" and not _NAMES_DRIVER.search(failure.evidence)
-
-    def _doubt_pass(self, outcome: Outcome) -> str | None:
-        activity, cuda, card = _activity(outcome), self._setup.cuda, self._host.cards[0]
-        if refusal := activity.detail("kernel-mismatch") or activity.detail("driver-mismatch"):
-            return f"It exited 0, though {refusal}."
-        if activity.saw("gpu-oom") and (guess := self._guessed_size(activity, "gpu-oom")):
-            return guess
-        if activity.saw("library") and cuda and not drivers.cuda_supports(cuda, card.capability):
-            return (
-                f"It used cuBLAS or cuDNN, whose kernels are not checked, and CUDA {cuda} does "
-                f"not support sm_{card.capability}."
-            )
-        if activity.saw("read") and not self._does_no_more_with_other_values(outcome):
-            return (
-                "It ran to its end, but its work on the GPU depends on values that kernels would "
-                "have computed: with other values it did more, or failed on the way."
-            )
-        return None
-
-    def _does_no_more_with_other_values(self, first: Outcome) -> bool:
-        # A huge count may become a loop or an array, so this run has limits of its own.
-        case = self._spec.case
-        limits = {
-            "timeout": min(case.timeout, 3 * first.seen.seconds + 30),
-            "memory": case.memory or 2 * first.seen.peak_host + (1 << 30),
-        }
-        host = replace(self._host, has_other_values=True)
-        second = self._attempt(
-            replace(self._spec, simulated=host, case=case.model_copy(update=limits))
-        )
-        before, after = _activity(first), _activity(second)
-        if after.saw("not-covered") or (after.saw("gpu-oom") and not before.saw("gpu-oom")):
-            return False
-        if after.launches > before.launches or max(after.peaks) > max(before.peaks) + _PEAK_NOISE:
-            return False
-        if second.failure is None:
-            return True
-        # A check or a look-up of the final result may reject it. Other errors may hide GPU work.
-        is_rejection = second.failure.exception in ("AssertionError", "IndexError", "KeyError")
-        return is_rejection and after.launches == before.launches
-
-    def _reservations(self, outcome: Outcome) -> list[str]:
-        """Say what the outcome rests on."""
-        activity, said = _activity(outcome), []
-        cause = outcome.failure and outcome.failure.cause
-        if cause is None and activity.saw("gpu-oom"):
-            said.append("Memory ran out on the way, and the framework or the script carried on.")
-        if cause is None and activity.saw("jit"):
-            said.append("A real driver would first compile its PTX, which can take minutes.")
-        if cause is None and (estimate := activity.detail("estimate")):
-            said.append(f"Its peak has an upper estimate of {estimate}.")
-        if cause in (None, "gpu-oom"):
-            said += self._about_memory(max(activity.peaks), ran_out=cause == "gpu-oom")
-        return said
-
-    def _about_memory(self, peak: int, ran_out: bool) -> list[str]:
-        host, context, said = self._host, self._context, []
-        room = host.cards[0].memory - host.held_back
-        assumed = (
-            f"the size of a CUDA context, taken as {context.mib} MiB "
-            f"({context.seen}, {context.source})"
-        )
-        if ran_out:
-            without = self._attempt(replace(self._spec, simulated=replace(host, context_bytes=0)))
-            if without.failure and without.failure.cause == "gpu-oom":
-                said.append("It also runs out with no memory taken by the CUDA context.")
-            else:
-                said.append(f"This depends on {assumed}: with none it gets further.")
-        elif room - peak < host.context_bytes:
-            said.append(f"This depends on {assumed}: only {format_size(room - peak)} was left.")
-        sizes = gpus.memory_sizes(self._spec.target.gpu or "")
-        if len(sizes) > 1 and (ran_out or peak > sizes[0]):
-            sold = " and ".join(f"{size >> 30}GB" for size in sizes)
-            said.append(f"The model is sold with {sold}; the target's `gpu` may name either.")
-        return said
+def _activity(seen: Attempt, host: SimulatedHost) -> Activity:
+    return read_activity(seen.output.with_name("cards"), len(host.cards))
 
 
 def as_simulated(host: SimulatedHost, output: CellOutput) -> CellOutput:
@@ -249,12 +259,3 @@ def _output(cell: str, simulation: Simulation, log: bytes | None) -> CellOutput:
 
 def _is_about_cuda(failure: Failure) -> bool:
     return failure.cause in _GPU_CAUSES or bool(_NAMES_CUDA.search(failure.evidence))
-
-
-def _activity(outcome: Outcome) -> Activity:
-    assert outcome.seen.activity
-    return outcome.seen.activity
-
-
-def _sentence(text: str) -> str:
-    return text if text.endswith((".", "!", "?")) else f"{text}."

@@ -1,84 +1,101 @@
 """`Worker.run`, which is the only way to run a cell."""
 
 import contextlib
-import itertools
+import os
 import re
 import secrets
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repromatrix.backends import Reaper
-from repromatrix.backends.pruning import make_room
+from repromatrix.backends.base import Launch, Runtime
 from repromatrix.backends.reaper import reaping
 from repromatrix.backends.registry import Backends
-from repromatrix.disk.files import digest, file_digest, remove_tree
-from repromatrix.environments.build import EnvironmentSpec, built_prefix
+from repromatrix.causes.facts import Setup
+from repromatrix.disk.files import digest, remove_tree
+from repromatrix.environments.build import built_prefix, conda_prefix
+from repromatrix.environments.cache import make_room
 from repromatrix.environments.contents import overlaps
-from repromatrix.environments.pylock import require_glibc
+from repromatrix.environments.lock import require_glibc
 from repromatrix.environments.request import describe
 from repromatrix.errors import HarnessError, UsageError
 from repromatrix.hardware import nvml
 from repromatrix.hardware.cuda_driver import reserve_gpu_memory
 from repromatrix.hardware.inventory import cpu_model, gpus_for, inventory, lease
-from repromatrix.model import Gpu, Result
-from repromatrix.run import links
-from repromatrix.run.attempt import run_attempt
-from repromatrix.run.cell_output import CellOutput
+from repromatrix.model import Gpu, Observed, Result
+from repromatrix.packages.frameworks import cuda_in_name, cuda_runtimes
+from repromatrix.run import simulation
+from repromatrix.run.attempt import require_not_stopped, run_attempt
+from repromatrix.run.cell_output import (
+    CellOutput,
+    combine,
+    keep_records,
+    keep_trace,
+    trace_notes,
+    whole_log,
+)
+from repromatrix.run.checkouts import shadow_notes
 from repromatrix.run.launch import (
     PreparedEnvironment,
     prepare_launch,
-    shadow_notes,
     with_compilers,
     with_own_programs,
     write_incell,
 )
-from repromatrix.run.observed import driver_notes, keep_trace, observe, setup_of, trace_notes
-from repromatrix.run.outcome import Outcome, decide
-from repromatrix.run.repeats import combine, keep_records, whole_log
-from repromatrix.run.sharing import StandIns
-from repromatrix.run.simulation import Simulator, on_simulated_cards
+from repromatrix.run.linked_files import SharedCopies, run_with_copies_if_needed, write_times
+from repromatrix.run.outcome import Outcome
 from repromatrix.run.snapshot import stamp, walk
 from repromatrix.run.spec import CellSpec, case_command
-from repromatrix.simulator.host import read_activity
 from repromatrix.simulator.library import cached_library
 from repromatrix.store.runs import now
 from repromatrix.util.progress import Progress
-from repromatrix.util.text import list_some
 from repromatrix.util.units import format_duration
-from repromatrix.util.verbose import announced
+from repromatrix.util.verbose import announced, run_command
+from repromatrix.util.versions import satisfies
 
-_AGAIN = "repromatrix: the case could not write to a link, and ran again with copies of {}"
 _INSTALLED = re.compile(r"/(site|dist)-packages(/|$)")
 
 
-def require_linux() -> None:
+@contextlib.contextmanager
+def start_worker(progress: Progress, jobs: int | None = 1) -> Iterator["Worker"]:
+    """Yield a worker for this host. All that it starts or writes ends with the block.
+
+    It runs `jobs` CPU cells at once, or with None, one for each core.
+    """
     if sys.platform != "linux":
         raise UsageError("Running cells needs Linux. Use a Linux host, a container or WSL.")
-
-
-@contextlib.contextmanager
-def start_worker(progress: Progress, jobs: int = 1) -> Iterator["Worker"]:
-    """Yield a worker for this host. All that it starts or writes ends with the block."""
-    require_linux()
     with reaping() as reaper:
-        yield Worker(reaper, progress, jobs)
+        yield Worker(reaper, progress, jobs or len(os.sched_getaffinity(0)))
+
+
+@dataclass
+class _Context:
+    """What a cell has been given to run with."""
+
+    environment: PreparedEnvironment
+    gpus: Sequence[Gpu]
+    setup: Setup
+    scratch: Path
 
 
 class Worker:
     """Runs cells on this host, from any number of threads. It knows no matrix and no store."""
 
     def __init__(self, reaper: Reaper, progress: Progress, jobs: int) -> None:
-        self._cores = threading.Semaphore(jobs)
+        self.jobs = jobs
         self.stop = threading.Event()  # once it is set, running cells end with an error
         self.scratch = reaper.scratch
         self.backends = Backends(reaper, progress.say)
-        self._reaper, self._progress = reaper, progress
-        self._incell = write_incell(reaper.scratch / "incell")
-        self._stand_ins = StandIns(reaper.scratch, progress)
+        self._owner = reaper.owner
+        self._progress = progress
+        self._cores = threading.Semaphore(jobs)
+        self._incell = reaper.scratch / "incell"
+        self._incell_digest = write_incell(self._incell)
+        self._shared_copies = SharedCopies(reaper.scratch, progress)
         self._prepared: dict[object, PreparedEnvironment] = {}
 
     def run(self, spec: CellSpec) -> CellOutput:
@@ -86,14 +103,24 @@ class Worker:
 
         Whatever keeps the cell from running is returned as its `error` or `unavailable`.
         """
-        scratch = self._reaper.scratch / secrets.token_hex(4)
+        scratch = self.scratch / secrets.token_hex(4)
         try:
+            scratch.mkdir()
             with self.prepared(spec) as environment, self._leased_gpus(spec) as gpus:
+                files = self._shared_copies.protected(spec.files, environment.backend)
+                spec = replace(spec, files=files)
+                context = _Context(
+                    environment, gpus, _setup(spec, environment.runtime, gpus), scratch
+                )
                 if spec.interactive:
-                    return self._open_shell(spec, environment, gpus, scratch)
+                    return self._open_shell(spec, context)
                 if spec.simulated:
-                    return self._simulate(spec, environment, scratch)
-                return self._measure(spec, environment, gpus, scratch)
+                    output = simulation.Simulator(
+                        spec, context.setup, lambda variation: self._attempt(variation, context)
+                    ).output()
+                else:
+                    output = self._measure(spec, context)
+                return self._with_provenance(spec, environment, output)
         except Exception as error:
             return CellOutput.of_error(spec.cell_id, error, spec.redact)
         finally:
@@ -103,45 +130,53 @@ class Worker:
     @contextlib.contextmanager
     def prepared(self, spec: CellSpec) -> Iterator[PreparedEnvironment]:
         """Yield the spec's environment. Cells that run within the block share it."""
-        built, variant = spec.environment, spec.variant
-        key = (built.request.key, built.key) if built else (variant.image, variant.interpreter)
-        if key in self._prepared:
-            yield self._prepared[key]
-            return
         with contextlib.ExitStack() as held:
-            started, title = time.monotonic(), describe(variant)
-            with self._progress.task(title, f"{'preparing' if built else 'inspecting'} {title}"):
-                self._prepared[key] = self._prepare(spec, held)
-            held.callback(self._prepared.pop, key)
-            took = format_duration(time.monotonic() - started)
-            self._progress.done(title, f"ready in {took}: {title}")
-            yield self._prepared[key]
+            environment = self._prepared.get(spec.environment_key)
+            if not environment:
+                started, title = time.monotonic(), describe(spec.variant)
+                doing = "preparing" if spec.environment else "inspecting"
+                with self._progress.task(title, f"{doing} {title}"):
+                    environment = self._prepare(spec, held)
+                self._prepared[spec.environment_key] = environment
+                held.callback(self._prepared.pop, spec.environment_key, None)
+                took = format_duration(time.monotonic() - started)
+                self._progress.done(title, f"ready in {took}: {title}")
+            yield environment
 
     def _prepare(self, spec: CellSpec, held: contextlib.ExitStack) -> PreparedEnvironment:
         backend = self.backends[self.backends.choose(spec.backend, spec.variant)]
-        notes: list[str] = []
-        if spec.environment:
+        notes = []
+        if built := spec.environment:
             backend.require_ready()
-            request, locked = spec.environment.request, spec.environment.locked
-            prefix = held.enter_context(built_prefix(spec.environment, lambda: make_room(backend)))
-            runtime, notes = backend.from_prefix(prefix), [*overlaps(prefix), *locked.notes]
-            require_glibc(locked.packages, runtime.installed.glibc)
-            if locked.compilers and not runtime.installed.has_compiler:
-                compilers = built_prefix(EnvironmentSpec.of_conda(request, locked.compilers))
+            prefix = held.enter_context(built_prefix(built, make_room))
+            runtime = backend.from_prefix(prefix)
+            notes = [*overlaps(prefix), *built.locked.notes]
+            require_glibc(built.locked.packages, runtime.installed.glibc)
+            if built.locked.compilers and not runtime.installed.has_compiler:
+                compilers = conda_prefix(built.request, built.locked.compilers)
                 runtime = with_compilers(runtime, held.enter_context(compilers))
         else:
             runtime = backend.existing(spec.variant, spec.files.folder)
         runtime = with_own_programs(runtime, self._incell)
-        ours = [file_digest(path) for path in sorted(self._incell.rglob("*.py"))]
-        software = digest([runtime.python, runtime.image_id, ours])
-        prepared = PreparedEnvironment(backend, runtime, self._incell, software, tuple(notes))
+        software = digest([runtime.python, runtime.image_id, self._incell_digest])
+        prepared = PreparedEnvironment(backend, runtime, self._incell, software, notes)
         return prepared if runtime.is_read_only else _watched(prepared, spec)
 
-    def inputs(self, spec: CellSpec, environment: PreparedEnvironment) -> str:
+    def precompile(self, spec: CellSpec) -> None:
+        """Compile our code for a Python of this host, or each cell takes a few ms to do that."""
+        with self.prepared(spec) as environment:
+            if environment.backend.sees_host:
+                options = ["-I", "-S", "-B", "-m", "compileall", "-q"]
+                run_command([environment.runtime.python, *options, str(self._incell)], timeout=120)
+        for file in self._incell.rglob("*.pyc"):
+            file.chmod(0o444)
+
+    def inputs(self, spec: CellSpec) -> str:
         """Hash the fingerprint together with this host's hardware and software."""
         gpus = gpus_for(spec.real_target, spec.case.gpus)
         gpu = [gpus[0].name, gpus[0].memory, inventory().driver] if gpus else None
-        return digest([spec.fingerprint, environment.digest, cpu_model(), gpu], 32)
+        with self.prepared(spec) as environment:
+            return digest([spec.fingerprint, environment.digest, cpu_model(), gpu], 32)
 
     def _leased_gpus(self, spec: CellSpec) -> contextlib.AbstractContextManager[Sequence[Gpu]]:
         def waiting() -> None:
@@ -151,142 +186,115 @@ class Worker:
             return lease(candidates, spec.case.gpus, self.stop, waiting)
         return contextlib.nullcontext(())
 
-    def _measure(
-        self, spec: CellSpec, environment: PreparedEnvironment, gpus: Sequence[Gpu], scratch: Path
-    ) -> CellOutput:
-        started, redact = now(), spec.redact
-        with reserve_gpu_memory(gpus, spec.case.gpu_memory) as emulated:
-            repeats = [
-                self._attempt(spec.for_repeat(number), environment, gpus, scratch / str(number))
-                for number in range(spec.repeat)
-            ]
-        self._require_undisturbed(spec, environment)
-        result = combine(spec.cell_id, spec.case.name, repeats, redact)
-        # A GPU that died, or that another program took, may be why the cell failed.
-        for gpu in gpus if result.status != "pass" else ():
-            if problem := nvml.find_problem(gpu):
+    def _measure(self, spec: CellSpec, context: _Context) -> CellOutput:
+        started, redact, runtime = now(), spec.redact, context.environment.runtime
+        with reserve_gpu_memory(context.gpus, spec.case.gpu_memory) as emulated:
+            repeats = [self._attempt(spec.for_repeat(n), context) for n in range(spec.repeat)]
+        result = combine(spec, repeats)
+        for gpu in context.gpus:
+            # A GPU that died, or that another program took, may be why the cell failed.
+            if result.status != "pass" and (problem := nvml.find_problem(gpu)):
                 raise HarnessError(problem)
-        traces = tuple(
-            keep_trace(repeat.seen.output, Path(f"{scratch}.{number}.trace"), redact)
-            for number, repeat in enumerate(repeats)
-            if spec.case.trace
-        )
-        unseen = trace_notes(spec.case.name, traces)
-        drivers = driver_notes(environment.runtime) if gpus else ()
-        provenance = self._provenance(spec, environment, *result.notes, *unseen, *drivers) | {
-            "observed": observe(
-                spec, environment.runtime, environment.backend.name, gpus, repeats, started
-            ),
-            "emulated": emulated,
-            "image_id": spec.variant.image and (environment.runtime.image_id or "")[:19],
-        }
+
         has_records = any(repeat.records.series for repeat in repeats)
-        records = tuple(
-            keep_records(repeat, Path(f"{scratch}.{number}.records"), redact)
-            for number, repeat in enumerate(repeats)
-            if has_records
+        records, traces = [], []
+        for number, repeat in enumerate(repeats):
+            stem = f"{context.scratch}.{number}"  # beside the folder, which is about to be removed
+            if has_records:
+                records.append(keep_records(repeat, Path(f"{stem}.records"), redact))
+            if spec.case.trace:
+                traces.append(keep_trace(repeat.seen.output, Path(f"{stem}.trace"), redact))
+        notes = list(result.notes)
+        if traces:
+            notes += trace_notes(spec.case.name, traces[0])
+        if context.gpus:
+            notes += _driver_notes(runtime)
+
+        first = repeats[0].seen
+        all_agree = all(repeat.seen.gpu_used == first.gpu_used for repeat in repeats)
+        observed = Observed(
+            **vars(context.setup),
+            gpu_used=first.gpu_used if all_agree else None,
+            gpu_evidence=first.gpu_evidence,
+            cpu=cpu_model(),
+            backend=context.environment.backend.name,
+            image=runtime.image,
+            time=f"{started[:19]}Z",
+            # Those of the first Python to exit, since a launcher outlives its workers.
+            settings=next(first.entries("settings"), {}),
         )
-        result = result.model_copy(update=provenance)
-        return CellOutput(result, whole_log(repeats, redact), records, traces=traces)
+        changes = {"notes": notes, "observed": observed, "emulated": emulated}
+        if spec.variant.image:
+            changes["image_id"] = (runtime.image_id or "")[:19]
+        log = whole_log(repeats, redact)
+        return CellOutput(result.model_copy(update=changes), log, tuple(records), tuple(traces))
 
-    def _simulate(
-        self, spec: CellSpec, environment: PreparedEnvironment, scratch: Path
+    def _with_provenance(
+        self, spec: CellSpec, environment: PreparedEnvironment, output: CellOutput
     ) -> CellOutput:
-        numbers = itertools.count()
-
-        def attempt(variation: CellSpec) -> Outcome:
-            return self._attempt(variation, environment, (), scratch / str(next(numbers)))
-
-        output = Simulator(spec, setup_of(spec, environment.runtime, ()), attempt).run()
-        self._require_undisturbed(spec, environment)
-        provenance = self._provenance(spec, environment)
-        return replace(output, result=output.result.model_copy(update=provenance))
-
-    def _provenance(
-        self, spec: CellSpec, environment: PreparedEnvironment, *notes: str
-    ) -> dict[str, object]:
-        """Return the fields that every result has, whether it was measured or simulated."""
-        shadows = shadow_notes(spec, environment.runtime.installed.modules)
-        return {
-            "notes": (*environment.notes, *shadows, *notes),
-            "files": spec.files.digest,
-            "fingerprint": spec.fingerprint,
-            "inputs": self.inputs(spec, environment),
-        }
-
-    def _require_undisturbed(self, spec: CellSpec, environment: PreparedEnvironment) -> None:
-        if self.stop.is_set():  # what the interruption did to the cell is not its result
-            raise HarnessError("The run was stopped.")
+        """Check that nothing disturbed the cell, and add to its result what it is valid for."""
+        require_not_stopped(self.stop)  # what the interruption did to the cell is not its result
         spec.files.require_unchanged()
         environment.require_unchanged()
+        shadows = shadow_notes(spec, environment.runtime.installed.modules)
+        changes = {
+            "notes": (*environment.notes, *shadows, *output.result.notes),
+            "files": spec.files.digest,
+            "fingerprint": spec.fingerprint,
+            "inputs": self.inputs(spec),
+        }
+        return replace(output, result=output.result.model_copy(update=changes))
 
-    def _attempt(
-        self, spec: CellSpec, environment: PreparedEnvironment, gpus: Sequence[Gpu], scratch: Path
-    ) -> Outcome:
-        """Most data is linked read-only. A case that fails to write to some of it gets copies."""
-
-        def attempt(place: Path, copied: Sequence[str]) -> tuple[Outcome, bool]:
-            owner = f"{self._reaper.owner}-{place.parent.name}-{place.name}."
-            launch = prepare_launch(spec, environment, gpus, place, owner, copied)
+    def _attempt(self, spec: CellSpec, context: _Context) -> Outcome:
+        def run_once(copied: list[str]) -> Outcome:
+            launch = self._launch(spec, context, copied)
             if spec.simulated:
                 library = cached_library(self._progress)
-                launch = on_simulated_cards(launch, spec.simulated, place / "cards", library)
-            before = links.times_under(launch.folder, copied)
-            with self._turn(spec), announced(launch.command):
-                seen = run_attempt(spec.case, environment, launch, gpus, self.stop)
+                launch = simulation.on_simulated_cards(launch, spec.simulated, library)
+            before = write_times(launch.folder, copied)
+            # Only the command itself takes a core, so the next cell's folder is made meanwhile.
+            with (
+                contextlib.nullcontext() if context.gpus else self._cores,
+                announced(launch.command),
+            ):
+                require_not_stopped(self.stop)
+                doing = "simulating" if spec.simulated else "running"
+                self._progress.working(spec.cell_id, f"{doing} {spec.label}")
+                seen = run_attempt(spec.case, context.environment, launch, context.gpus, self.stop)
             if spec.simulated:
-                seen.add_activity(read_activity(place / "cards", len(spec.simulated.cards)))
-            wrote = links.times_under(launch.folder, copied) != before
+                simulation.note_gpu_use(seen, spec.simulated)
+            seen.wrote_to_copies = write_times(launch.folder, copied) != before
             remove_tree(launch.folder)
-            return decide(spec, seen, setup_of(spec, environment.runtime, gpus)), wrote
+            return Outcome(spec, seen, context.setup)
 
-        backend = environment.backend
-        spec = replace(spec, files=self._stand_ins.protected(spec.files, backend))
-        files, linked = spec.files, spec.files.linked(backend.sees_host)
-        copied: list[str] = []
-        outcome = latest = attempt(scratch, copied)[0]
-        while more := links.copies_for_next_try(latest, files, linked, copied):
-            copied, scratch = more, scratch.with_name(f"{scratch.name}c")
-            links.require_room_to_copy(files, copied, scratch.parent)
-            latest, wrote = attempt(scratch, copied)
-            # If the links were not the trouble, a second try must not hide the failure.
-            if wrote or links.was_refused(outcome, files):
-                outcome = latest
-                latest.seen.log = f"{_AGAIN.format(list_some(copied))}\n{latest.seen.log}"
-        links.require_usable_links(files, backend, outcome)
-        return outcome
+        return run_with_copies_if_needed(run_once, spec.files, context.environment.backend)
 
-    @contextlib.contextmanager
-    def _turn(self, spec: CellSpec) -> Iterator[None]:
-        """Only the command itself takes a core, so the next cell's folder is made meanwhile."""
-        with contextlib.nullcontext() if spec.real_target.gpu else self._cores:
-            if self.stop.is_set():
-                raise HarnessError("The run was stopped.")
-            doing = "simulating" if spec.simulated else "running"
-            self._progress.working(spec.cell_id, f"{doing} {spec.label}")
-            yield
+    def _launch(self, spec: CellSpec, context: _Context, copied: list[str]) -> Launch:
+        number = len(os.listdir(context.scratch))  # each attempt has a folder
+        owner = f"{self._owner}-{context.scratch.name}-{number}."
+        folder = context.scratch / str(number)
+        return prepare_launch(spec, context.environment, context.gpus, folder, owner, copied)
 
-    def _open_shell(
-        self, spec: CellSpec, environment: PreparedEnvironment, gpus: Sequence[Gpu], scratch: Path
-    ) -> CellOutput:
-        owner = f"{self._reaper.owner}-shell."
-        spec = replace(spec, files=self._stand_ins.protected(spec.files, environment.backend))
-        launch = prepare_launch(spec, environment, gpus, scratch, owner, ())
-        with reserve_gpu_memory(gpus, spec.case.gpu_memory), announced(launch.command):
+    def _open_shell(self, spec: CellSpec, context: _Context) -> CellOutput:
+        launch = self._launch(spec, context, [])
+        with reserve_gpu_memory(context.gpus, spec.case.gpu_memory), announced(launch.command):
             self._progress.hand_over_terminal(case_command(spec.case, spec.files.folder)[0])
-            status = environment.backend.interact(environment.runtime, launch)
+            status = context.environment.backend.interact(context.environment.runtime, launch)
         return CellOutput(Result(cell=spec.cell_id, status="not-run"), exit_status=status)
 
 
 def _watched(prepared: PreparedEnvironment, spec: CellSpec) -> PreparedEnvironment:
     """A built prefix and an image never change, but a Python of this host may."""
     runtime, ignored = prepared.runtime, spec.files.ignored
+    everything = [runtime.python, *runtime.installed.paths]
     # If the matrix folder is installed as editable, only its code is read in place.
-    paths = [runtime.python, *(p for p in runtime.installed.paths if p != str(spec.files.folder))]
-
-    projects = [path for path in runtime.installed.paths if not _INSTALLED.search(path)]
-    code = (path for path, _ in walk(projects, ignored) if path.endswith((".py", ".so")))
-    editable = [path for path in code if not _INSTALLED.search(path)]
+    paths = [path for path in everything if path != str(spec.files.folder)]
+    editable = []
+    for project in runtime.installed.paths:
+        if not _INSTALLED.search(project):
+            for path, _ in walk([project], ignored):
+                if path.endswith((".py", ".so")) and not _INSTALLED.search(path):
+                    editable.append(path)
 
     def state() -> object:
         if prepared.backend.can_protect():  # then only the user can change it
@@ -300,7 +308,46 @@ def _watched(prepared: PreparedEnvironment, spec: CellSpec) -> PreparedEnvironme
                 "install or an edit. Use --resume."
             )
 
-    before, files = state(), stamp([runtime.python, *runtime.installed.paths], ignored)
-    return replace(
-        prepared, digest=digest([prepared.digest, files]), require_unchanged=require_unchanged
+    before = state()
+    software = digest([prepared.digest, stamp(everything, ignored)])
+    return replace(prepared, digest=software, require_unchanged=require_unchanged)
+
+
+def _setup(spec: CellSpec, runtime: Runtime, gpus: Sequence[Gpu]) -> Setup:
+    """Describe the software and hardware that are really there."""
+    installed, cuda = runtime.installed, _cuda(spec, runtime)
+    setup = Setup(
+        python=installed.python,
+        packages=dict(sorted(installed.packages.items())),
+        cuda=None if cuda == "none" else cuda,
     )
+    if spec.simulated or gpus:
+        card = spec.simulated.cards[0] if spec.simulated else gpus[0]
+        host = spec.simulated or inventory()
+        return replace(setup, gpu=card.name, capability=card.capability, driver=host.driver)
+    return setup
+
+
+def _cuda(spec: CellSpec, runtime: Runtime) -> str | None:
+    """Return the CUDA of the framework's build, or else that of the runtime that is installed."""
+    installed, asked = runtime.installed, spec.variant.cuda
+    for stated in (installed.cuda, *map(cuda_in_name, installed.packages)):
+        if stated:
+            return stated
+    runtimes = sorted(cuda_runtimes(installed.packages).values())
+    if asked == "none" or asked in runtimes:
+        return asked
+    if spec.environment:  # it may be from conda-forge
+        runtimes += cuda_runtimes(spec.environment.locked.versions()).values()
+    return runtimes[0] if runtimes else None
+
+
+def _driver_notes(runtime: Runtime) -> Iterator[str]:
+    """The Container Toolkit prefers an image's own driver library if it is of a later branch."""
+    own, driver = runtime.installed.compat_driver, inventory().driver or "0"
+    next_branch = int(driver.partition(".")[0]) + 1
+    if runtime.image and own and satisfies(own, f">={next_branch}"):
+        yield (
+            f"{runtime.image} has its own CUDA driver library, {own}, which the Container Toolkit "
+            f"may have used in place of the host's {driver}."
+        )
