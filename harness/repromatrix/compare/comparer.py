@@ -4,7 +4,7 @@ A control run is a run in which nothing has changed but the clock. docs/outputs.
 kind shows.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from pathlib import Path
 
@@ -139,30 +139,31 @@ class Comparer:
         return other if other and other.cell != cell.id else None
 
     def _between(
-        self, ours: Result, theirs: Result, repeat: int, their_repeat: int, with_traces: bool = True
+        self,
+        ours: Result,
+        theirs: Result,
+        repeat: int,
+        their_repeat: int,
+        view: Callable[[Records], Records] = lambda records: records,
     ) -> Divergence:
         case = self._cases[ours.cell]
-        sides = self._read(ours.cell, repeat), self._read(theirs.cell, their_repeat)
+        sides = view(self._read(ours.cell, repeat)), view(self._read(theirs.cell, their_repeat))
         found = compare_records(case, *sides)
-        if not with_traces:
-            return found
         return self._traces.judge(found, ours, theirs, case.tolerance, repeat, their_repeat)
 
-    def _each_repeat(
-        self, ours: Result, theirs: Result, with_traces: bool = True
-    ) -> list[Divergence]:
+    def _each_repeat(self, ours: Result, theirs: Result) -> list[Divergence]:
         """Compare each repeat with the other cell's repeat of the same seed."""
         each = []
         for repeat in _repeats(ours):
             if repeat < theirs.repeat:
-                found = self._between(ours, theirs, repeat, repeat, with_traces)
+                found = self._between(ours, theirs, repeat, repeat)
                 # If the other cell has one odd repeat, this one is not to blame for it.
                 if repeat and found.differs:
-                    with_first = self._between(ours, theirs, repeat, 0, with_traces)
+                    with_first = self._between(ours, theirs, repeat, 0)
                     found = found if with_first.differs else with_first
                 each.append(found)
             elif self._cases[ours.cell].seed is None:
-                each.append(self._between(ours, theirs, repeat, 0, with_traces))
+                each.append(self._between(ours, theirs, repeat, 0))
         return each
 
     def _overall(self, ours: Result, theirs: Result, each: list[Divergence]) -> Divergence:
@@ -179,13 +180,11 @@ class Comparer:
 
     def _between_repeats(self, result: Result) -> list[Divergence]:
         """What a case names must be repeatable, so no wobble excuses a difference here."""
-        case, each = self._cases[result.cell], []
-        first = self._read(result.cell, 0).named().without_wobble()
-        for repeat in _repeats(result)[1:]:
-            later = self._read(result.cell, repeat).named().without_wobble()
-            found = compare_records(case, later, first)
-            each.append(self._traces.judge(found, result, result, case.tolerance, repeat))
-        return each
+
+        def view(records: Records) -> Records:
+            return records.named().without_wobble()
+
+        return [self._between(result, result, repeat, 0, view) for repeat in _repeats(result)[1:]]
 
     def _is_unsteady(self, cell: Cell, between_repeats: list[Divergence]) -> bool:
         """Whether a cell's repeats differ, and by more than their seeds explain.
@@ -196,17 +195,16 @@ class Comparer:
             return False
         if self._cases[cell.id].seed is None:
             return True
-        others = self._passed_by_reference[cell.reference]
-        return not any(self._reproduces(other.id, cell.id) for other in others)
-
-    def _reproduces(self, other_id: str, cell_id: str) -> bool:
-        case, ours, theirs = self._cases[cell_id], self._results[other_id], self._results[cell_id]
-        if ours is theirs or ours.repeat != theirs.repeat:
-            return False
-        for repeat in _repeats(theirs):
-            sides = [self._read(side, repeat).without_wobble() for side in (other_id, cell_id)]
-            found = compare_records(case, *sides)
-            if self._traces.judge(found, ours, theirs, case.tolerance, repeat, repeat).differs:
+        result = self._results[cell.id]
+        for sibling in self._passed_by_reference[cell.reference]:
+            other = self._results[sibling.id]
+            if other is result or other.repeat != result.repeat:
+                continue
+            each = (
+                self._between(other, result, repeat, repeat, Records.without_wobble)
+                for repeat in _repeats(result)
+            )
+            if not any(found.differs for found in each):
                 return False
         return True
 
@@ -221,7 +219,8 @@ class Comparer:
             return self._next_control(result) if is_unsteady else {}
         if not ((result.records or other.records) and self._is_whole(other)):
             return {}
-        found = _worst(self._each_repeat(result, other, with_traces=False))
+        untraced = result.model_copy(update={"traces": ()})  # a control run explains only records
+        found = _worst(self._each_repeat(untraced, other))
         if found.verdict != "diverged" or found.nan_line:
             return {}
         if other.cell not in runnable:

@@ -93,11 +93,11 @@ class PrintedRuns:
         if not self._header.is_numbers_only:
             return True
         values = text.slots[text.starts[line] : text.starts[line + 1]]
-        if not text.has_number(line) and all(map(is_name, values)):
+        if not text.has_number(line) and all(is_name(value) for value in values):
             return False
         # Some scripts log their results as warnings, since that level is shown by default.
-        is_warning = WARNING.search(text.lines[line]) and not any(map(_FIGURE.match, values))
-        if is_warning or _DEPRECATION.search(text.lines[line]):
+        shown, has_figure = text.lines[line], any(_FIGURE.match(value) for value in values)
+        if _DEPRECATION.search(shown) or (WARNING.search(shown) and not has_figure):
             dropped["warnings"] += 1
             return False
         return True

@@ -310,7 +310,7 @@ def _start_command(real: "Any", process: "Any", *args: "Any", **kwargs: "Any") -
 
 def _wait_for_command(real: "Any", process: "Any", *args: "Any", **kwargs: "Any") -> "Any":
     status = real(process, *args, **kwargs)
-    is_failed = status and work_of(process)
+    is_failed = bool(status and work_of(process))
     if is_failed and module_of(caller()) != "subprocess" and not is_result_dropped():
         see(process)
     return status
