@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from repromatrix.model import Case, Cell, Observed, Plan, Result, Target, Variant
+from repromatrix.model import Case, Cell, Observed, Plan, Result, Shard, Target, Variant
 from repromatrix.results import history
 from repromatrix.results.table import load_table
-from repromatrix.store.runs import FORMAT, Shard, Store, now
+from repromatrix.store.runs import FORMAT, Store, now
 from support.stored_runs import StoredRun, fails, suite
 
 PLAN = Plan(

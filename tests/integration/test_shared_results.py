@@ -7,7 +7,8 @@ import pytest
 
 from repromatrix.cli.options import open_store
 from repromatrix.errors import UsageError
-from repromatrix.store.runs import FORMAT, Shard, Store, now
+from repromatrix.model import Shard
+from repromatrix.store.runs import FORMAT, Store, now
 from support.matrices import load
 from support.project import HERE
 from support.stored_runs import StoredRun

@@ -148,3 +148,22 @@ def test_any_change_to_any_list_reads_back_and_keeps_the_comments(tmp_path, entr
         assert yaml.safe_load(edited)["cases"]["c"].get("title") == (
             "after" if ending[1:] else None
         )
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: text.replace("crash", "hang"),
+        lambda text: text.replace("run: c.py", "run: c.py, timeout: 1"),
+        lambda text: text.replace("[a, b]", "[a, b, c]"),
+        lambda text: text.replace("cases:", "case:"),
+    ],
+)
+def test_an_edit_that_does_not_read_back_as_planned_is_not_saved(tmp_path, monkeypatch, spoil):
+    def spoilt(source, changes):
+        return MatrixText(spoil(change_lists(source, changes).text))
+
+    monkeypatch.setattr("repromatrix.cli.accept.change_lists", spoilt)
+    run = StoredRun(tmp_path, before := HEAD + "  c: {run: c.py}\n", only_b_fails)
+    assert NEW in run.accept(status=2)
+    assert run.text == before

@@ -120,3 +120,29 @@ def test_a_new_check_reaches_the_exit_status_history_and_accept(with_time, tmp_p
     fast = night("fifth", 1, (entry,))
     assert (fast.exit_status, fast.latest_change(fast.rows[1]).after) == (1, "pass")
     assert accept(fast) == ()
+
+
+@pytest.mark.parametrize(
+    ("up_to", "expected"),
+    [
+        ({"loss": 0.3, "module head": 0.6}, True),
+        ({"lo*": 0.3, "*": 0.6}, True),
+        ({"loss": 0.2, "module head": 0.6}, False),
+        ({"loss": 0.3}, False),
+        ({"loss": "NaN", "module head": 0.6}, False),
+    ],
+)
+def test_one_entry_limits_both_the_numbers_and_the_trace(up_to, expected):
+    result, both = Result(cell="c", status="pass"), MOVED.model_copy(update={"layer": LAYER})
+    entry = Expectation(cause="diverged", up_to=tuple(up_to.items()))
+    assert judge(Entries([entry]), result, checks.checks_of(result, both)).expected is expected
+
+
+@pytest.mark.parametrize("extents", [{}, {"loss": 0.25}])
+def test_cells_that_differ_without_a_reference_have_diverged(extents):
+    result = Result(cell="c", status="pass")
+    divergence = Divergence(verdict="no-reference", past_tolerance=extents)
+    (numbers,) = checks.failed(checks.checks_of(result, divergence, differs_from="other"))
+    assert "other" in judge(Entries([]), result, [numbers]).surprise
+    assert judge(Entries([DIVERGED]), result, [numbers]).expected
+    assert (numbers.unacceptable is None) == bool(extents)
