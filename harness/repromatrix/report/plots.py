@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from repromatrix.compare.judge import TraceJudge
-from repromatrix.compare.records import SeriesError, series_errors
+from repromatrix.compare.records import SeriesError, noise_between, series_errors
 from repromatrix.compare.trace.jumps import JUMP, Point
-from repromatrix.results.side_by_side import noise_between
 from repromatrix.results.table import Row, Table
 from repromatrix.store.records import Records, read_stored
 from repromatrix.store.series import Numbers
@@ -112,12 +111,12 @@ def _rounded(size: float) -> float | None:
 
 def _badness(errors: Sequence[SeriesError]) -> tuple[bool, float]:
     worst = max((error.steps["rel_l2"].max() for error in errors), default=0)
-    return any(error.steps["past"].any() for error in errors), worst if worst < math.inf else 0
+    return any(len(error.past) for error in errors), worst if worst < math.inf else 0
 
 
 def _urgency(error: SeriesError) -> tuple[float, float]:
     steps = error.steps
-    crossed = steps["offset"][steps["past"]][:1]
+    crossed = error.past["offset"][:1]
     closeness = float(steps["rel_l2"].max()) / float(steps["tolerance"][0] or 1e-300)
     return min(crossed, default=math.inf), -closeness
 
