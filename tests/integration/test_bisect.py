@@ -56,6 +56,8 @@ def test_a_break_is_found_beside_the_users_lock_and_runs_and_found_again_for_fre
         "last_old": "3.0",
         "first_new": "4.0",
         "skipped": [],
+        "skip_reasons": {},
+        "confirmed": None,
         "packages": ["lib"],
         "blamed": ["lib"],
         "runs": 4,
@@ -74,17 +76,17 @@ def test_a_break_is_found_beside_the_users_lock_and_runs_and_found_again_for_fre
 
 
 def test_a_fix_is_found_past_releases_that_cannot_be_judged(project, index):
-    publish(index, requires=lambda number: ["gone"] * (number == 4))
+    publish(index, requires=lambda number: ["gone"] if number == 4 else [])
     index.add("lib", "4.5", tag="cp27-cp27mu-manylinux1_x86_64")
     index.add("lib", "4.7rc1")
     one_stack(
         project, "{lib: any}", VERSION + "if version == 5: raise KeyError\nassert version > 3"
     )
     done = project.cli("bisect", "c", "--package", "lib", "--from", "1", "--to", "8", "--json")
-    assert '"skipped": [ "4.0", "4.5", "5.0" ]' in prose(done.stdout)
+    found = json.loads(done.stdout)
+    assert (ends(found), found["skipped"]) == (("3.0", "6.0"), ["4.0", "4.5", "5.0"])
+    assert list(found["skip_reasons"].values()) == ["not-installable", "no-wheel", "other-failure"]
     report = prose(done.stderr)
-    assert "`c` passes from **lib 6.0**. The last release with the old outcome is 3.0" in report
-    assert "may lie in the 3 skipped releases" in report
     for reason in ("gone was not found", "no wheel for Python 3.11", "fail KeyError: KeyError"):
         assert reason in report
     assert not (project.folder / "matrix.lock").exists()
@@ -96,8 +98,8 @@ def test_other_numbers_are_a_change_and_one_end_finds_the_nearest(project, index
     one_stack(project, "{lib: 3.0}", VERSION + script)
     assert ends(bisect(project, "c", "--package", "lib")) == ("3.0", "4.0")
     assert ends(bisect(project, "c", "--package", "lib", "--to", "8")) == ("6.0", "7.0")
-    equal = project.cli("bisect", "c", "--package", "lib", "--from", "3", "--to", "7", status=1)
-    assert "same outcome at lib 3.0 and lib 7.0" in equal.stdout
+    equal = bisect(project, "c", "--package", "lib", "--from", "3", "--to", "7", status=1)
+    assert (ends(equal), equal["runs"]) == ((None, None), 2)
 
 
 @pytest.mark.slow
@@ -109,7 +111,8 @@ def test_others_move_only_for_a_conflict_and_a_declared_pin_is_set_aside(project
         index.add(name, "2.0", day="2021-03-01")
     one_stack(project, "{app: 1.0}", VERSION + "assert version < 3", ", as_of: 2021-02-01")
     done = project.cli("bisect", "c", "--package", "lib", "--from", "1", "--to", "3", "--json")
-    assert '"first_new": "3.0", "skipped": [], "packages": [ "dep", "lib" ]' in prose(done.stdout)
+    found = json.loads(done.stdout)
+    assert (found["first_new"], found["skipped"], found["packages"]) == ("3.0", [], ["dep", "lib"])
     assert "rule out lib 2.0, 3.0. They were ignored" in prose(done.stderr)
     assert "lib 3.0 ran with dep 2.0 (not 1.0)." in prose(done.stderr)
 
@@ -131,7 +134,8 @@ def test_each_release_gets_the_dependencies_of_its_day_and_the_blame_is_confirme
     found = json.loads(done.stdout)
     assert (ends(found), found["skipped"], found["blamed"]) == (("2.0", "3.0"), [], ["lib"])
     pasted = prose(done.stderr.partition("For a bug report:")[2])
-    assert "Confirmed: lib 3.0 has the new outcome with the other packages of lib 2.0" in pasted
+    assert found["confirmed"] is True
+    assert "checked" in pasted
     assert "dep 1.0 -> 2.0" in pasted
     assert "/" not in pasted.partition("machine")[0]
 
@@ -143,8 +147,7 @@ def test_what_a_pinned_package_needs_goes_back_to_the_day_too(project, index):
     index.add("dep", "1.0")
     index.add("dep", "2.0", day="2022-01-01")
     one_stack(project, "{app: 1, lib: 2}", VERSION + "assert version < 2\nimport app")
-    said = prose(project.cli("bisect", "c", "--package", "lib", "--from", "1").stdout)
-    assert "`c` fails from **lib 2.0**" in said
+    assert ends(bisect(project, "c", "--package", "lib", "--from", "1")) == ("1.0", "2.0")
 
 
 @pytest.mark.slow
@@ -178,9 +181,8 @@ def test_a_dependency_that_moved_with_a_release_gets_the_blame(project, index):
     found = bisect(project, "c", "--package", "lib", status=1)
     assert (ends(found), found["blamed"]) == ((None, None), ["dep"])
     one_stack(project, "{lib: 1}", "import dep\nassert dep.__version__ == '1.0'")
-    said = prose(project.cli("bisect", "c", "--package", "lib", status=1).stdout)
-    assert "lib is not to blame" in said
-    assert "--package dep" in said
+    found = bisect(project, "c", "--package", "lib", status=1)
+    assert (ends(found), found["blamed"], found["confirmed"]) == ((None, None), ["dep"], True)
 
 
 def test_by_date_the_day_and_its_packages_are_found(project, index):

@@ -6,7 +6,7 @@ from repromatrix.causes.classify import classify
 from repromatrix.environments.lock import IndexPackage, LockedEnvironment
 from repromatrix.model import Result
 from repromatrix.tools.bisect.trials import Trial
-from repromatrix.tools.find.failures import diagnose
+from repromatrix.tools.find.failures import read_clues
 
 LIBRARY = '  File "/env/lib/python3.8/site-packages/keras/io.py", line 9, in load\n    go()\n'
 INSTALLED = ("keras", "python", "scikit-learn")
@@ -21,7 +21,7 @@ def diagnosis(folder, error, code="run()", deeper="", line=3):
     )
     packages = tuple(IndexPackage(name=name, version="1") for name in INSTALLED)
     lock = LockedEnvironment(conda=(), packages=packages)
-    return diagnose(Trial("t", result, lock, log=log), folder)
+    return read_clues(Trial("t", result, lock, log=log), folder)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repromatrix.tools.bisect.algorithms import narrow, outward, smallest_set
+from repromatrix.tools.bisect.algorithms import halfway, narrow, outward, smallest_set
 
 
 class History:
@@ -33,7 +33,7 @@ def lines(draw, longest=3000):
 def test_a_change_is_found_in_log2_n_plus_3_environments_with_both_ends(line):
     size, change = line
     history = changing_at(change)
-    assert narrow(0, size - 1, history) == (change - 1, change)
+    assert narrow(0, size - 1, history, halfway) == (change - 1, change)
     assert len(history.asked | {0, size - 1}) <= math.log2(size) + 3
 
 
@@ -44,15 +44,15 @@ def test_only_skipped_releases_are_left_between_the_answers_from_either_end(line
     usable = set(range(size)) - skipped
     expected = max(n for n in usable if n < change), min(n for n in usable if n >= change)
     history = changing_at(change, skipped)
-    assert narrow(0, size - 1, history) == expected
+    assert narrow(0, size - 1, history, halfway) == expected
     assert history.asked >= set(range(expected[0] + 1, expected[1]))
     mirror = {"same": "changed", "changed": "same", "skip": "skip"}
-    assert narrow(size - 1, 0, lambda n: mirror[history(n)]) == expected[::-1]
+    assert narrow(size - 1, 0, lambda n: mirror[history(n)], halfway) == expected[::-1]
 
 
 def test_a_long_run_of_skips_away_from_the_change_is_stepped_over():
     history = changing_at(900, skipped=range(300, 700))
-    assert narrow(0, 1000, history) == (899, 900)
+    assert narrow(0, 1000, history, halfway) == (899, 900)
     assert len(history.asked) < 20
 
 

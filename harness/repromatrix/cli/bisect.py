@@ -3,6 +3,8 @@
 import json
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -21,13 +23,14 @@ from repromatrix.cli.options import (
     repeat_options,
 )
 from repromatrix.environments.provider import open_matrix
+from repromatrix.environments.request import variants_with_pytest
+from repromatrix.errors import UsageError
 from repromatrix.run.sandbox import backend_for_cells
 from repromatrix.run.spec import SpecFactory
 from repromatrix.run.worker import start_worker
-from repromatrix.store.runs import new_run_id
-from repromatrix.tools.bisect.result import render
-from repromatrix.tools.bisect.search import BisectQuery, run_search
-from repromatrix.tools.bisect.trials import CellTrials
+from repromatrix.store.runs import Store, new_run_id
+from repromatrix.tools.bisect.search import BisectQuery
+from repromatrix.tools.bisect.trials import CellRunner, TrialRunner
 
 
 def command(
@@ -59,26 +62,48 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Find the release, the day or the packages at which a case's outcome changes."""
-    query = BisectQuery(case, where or [], package, date, (start, end), between)
-    query.check()
-    matrix, lock = open_matrix(file)
-    cells = [cell for cell in matrix.plan.cells if between or cell.case == case]
+    if [package is not None, date, between is not None].count(True) != 1:
+        raise UsageError("Say what to search: one of --package NAME, --date and --between.")
+    if between and (case or where or start or end):
+        raise UsageError("--between takes two cells, and no CASE, --where, --from or --to.")
+    if not (between or case):
+        raise UsageError("Name the case, as in `repromatrix bisect CASE --package numpy`.")
+    matrix, lock_file = open_matrix(file)
+    query = BisectQuery(case or "", where or [], package, start, end, between)
+    cells = query.choose_cells(matrix)
     chosen = backend_for_cells(backend.value, matrix, cells)
     store = open_store(file, results)
-    specs = SpecFactory(matrix, matrix.plan.cells, store.root, repeat, trace)
-    logs = store.searches / new_run_id() / "logs"
-    with showing_progress() as progress, start_worker(progress) as worker:
-        trials = CellTrials(worker, logs, progress, matrix, lock, specs, chosen)
-        found = run_search(query, trials)
+    specs = SpecFactory(matrix, cells, store.root, repeat, trace)
+    with_pytest, locks = variants_with_pytest(matrix.plan), lock_file.contents.environments
+    with running_trials(store) as trials:
+        runners = []
+        for cell in cells:
+            spec = specs.make(cell, None, chosen)
+            runners.append(CellRunner(trials, spec, cell.variant in with_pytest, locks))
+        found = query.search(runners)
 
-    again = ["repromatrix", "bisect", *filter(None, [case])]
-    again += ["--between", *between] if between else ["--date"] if date else []
+    again = ["repromatrix", "bisect"]
+    again += ["--between", *between] if between else [query.case]
+    if date:
+        again.append("--date")
     again += repeat_options({"--package": package, "--from": start, "--to": end})
-    again += [word for option in query.where for word in ("--where", option)]
+    for option in query.where:
+        again += ["--where", option]
     again += repeat_options({"-f": file, "--backend": backend.value, "--repeat": repeat})
-    again += ["--trace"] * trace
-    print(file=sys.stderr, flush=True)
-    (sys.stderr if as_json else sys.stdout).write(render(found, shlex.join(again)))
-    if as_json:
-        print(json.dumps(found.document(), indent=1))
+    if trace:
+        again.append("--trace")
+    print_answer(found.render(shlex.join(again)), found.document(), as_json)
     raise typer.Exit(found.exit_status)
+
+
+@contextmanager
+def running_trials(store: Store) -> Iterator[TrialRunner]:
+    with showing_progress() as progress, start_worker(progress) as worker:
+        yield TrialRunner(worker, store.searches / new_run_id() / "logs", progress)
+
+
+def print_answer(report: str, document: object, as_json: bool) -> None:
+    print(file=sys.stderr, flush=True)
+    print(report, file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print(json.dumps(document, indent=1))

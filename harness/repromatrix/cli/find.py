@@ -1,15 +1,13 @@
 """`find`: search for a Python and versions on which a script passes."""
 
-import json
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from repromatrix.cli.bisect import print_answer, running_trials
 from repromatrix.cli.check import hardware_for
-from repromatrix.cli.console import showing_progress
 from repromatrix.cli.options import (
     DEFAULT_BACKEND,
     DEFAULT_MATRIX,
@@ -26,13 +24,11 @@ from repromatrix.hardware.inventory import inventory
 from repromatrix.matrix.scripts import is_python
 from repromatrix.model import Target
 from repromatrix.predict.rules import Hardware
-from repromatrix.run.worker import start_worker
-from repromatrix.store.runs import new_run_id
-from repromatrix.tools.bisect.trials import TrialRunner
-from repromatrix.tools.find.attempts import AttemptRunner, GpuBuilds
-from repromatrix.tools.find.search import Finder, render
+from repromatrix.tools.bisect.trials import CellRunner
+from repromatrix.tools.find.attempts import DayRunner
+from repromatrix.tools.find.search import FindResult, VersionSearch
 from repromatrix.tools.find.subject import case_subject, script_subject
-from repromatrix.util.text import count
+from repromatrix.util.text import count, one_line
 
 
 def command(
@@ -70,24 +66,21 @@ def command(
     else:
         matrix, _ = open_matrix(file)
         subject = case_subject(matrix, name, where or [], *given, store.root, backend.value)
+    spec = subject.spec
     if timeout:
-        case = subject.spec.case.model_copy(update={"timeout": timeout})
-        subject = replace(subject, spec=replace(subject.spec, case=case))
+        spec = replace(spec, case=spec.case.model_copy(update={"timeout": timeout}))
 
-    logs, builds = store.searches / new_run_id() / "logs", GpuBuilds(hardware)
-    with showing_progress() as progress, start_worker(progress) as worker:
-        attempts = AttemptRunner(subject, TrialRunner(worker, logs, progress), builds)
-        found = Finder(attempts).run()
-    found.add_predictions(builds)
-    found.notes += subject.remarks
-
-    tried = f"Tried {count(attempts.runs, 'environment')}."
-    facts = [tried + f" Logs: {logs}" * logs.is_dir()]
-    print(file=sys.stderr, flush=True)
-    (sys.stderr if as_json else sys.stdout).write(render(found, name, facts))
-    if as_json:
-        print(json.dumps(found.document(attempts.runs), indent=1))
-    raise typer.Exit(0 if found.attempt.passed else 1)
+    with running_trials(store) as trials:
+        cell = CellRunner(trials, spec, spec.case.is_pytest, {})
+        runner = DayRunner(cell, subject.pythons, hardware)
+        best, blockers = VersionSearch(runner).run()
+    found = FindResult(runner, best, blockers)
+    footer = f"Tried {count(runner.runs, 'environment')}."
+    if trials.logs.is_dir():
+        footer += f" Logs: {trials.logs}"
+    report = found.render(one_line(name), subject.remarks, one_line(footer))
+    print_answer(report, found.document(), as_json)
+    raise typer.Exit(0 if best.trial.passed else 1)
 
 
 def _hardware(gpu: str | None, driver: str | None) -> Hardware | None:
@@ -105,5 +98,8 @@ def _hardware(gpu: str | None, driver: str | None) -> Hardware | None:
 
 def _target(hardware: Hardware | None) -> Target:
     """Run on that GPU if this host has it, and else on the CPU."""
-    target = hardware and Target(name="gpu", gpu=hardware.gpu, driver=hardware.driver)
-    return target if target and inventory().serve(target, 1)[0] else Target(name="cpu")
+    if hardware:
+        target = Target(name="gpu", gpu=hardware.gpu, driver=hardware.driver)
+        if inventory().serve(target, 1)[0]:
+            return target
+    return Target(name="cpu")

@@ -1,4 +1,4 @@
-"""The search algorithms behind `bisect`. They run nothing themselves, but call a function.
+"""The search algorithms of `bisect` and `find`. They run nothing themselves, but call a function.
 
 They may call it twice with the same argument, so the caller should cache its results.
 """
@@ -8,25 +8,37 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 Side = Literal["same", "changed", "skip"]
+Position = TypeVar("Position", int, str)  # an index, or a day
 T = TypeVar("T")
 
 
-def narrow(same: int, changed: int, side_of: Callable[[int], Side]) -> tuple[int, int]:
-    """Bisect between two positions, in either order, until only skipped ones lie between them."""
-    direction = 1 if changed > same else -1
+def halfway(first: int, second: int) -> int | None:
+    return (first + second) // 2 if abs(first - second) > 1 else None
+
+
+def narrow(
+    same: Position,
+    changed: Position,
+    side_of: Callable[[Position], Side],
+    middle_of: Callable[[Position, Position], Position | None],
+) -> tuple[Position, Position]:
+    """Bisect between two positions, in either order, until only skipped ones lie between them.
+
+    `middle_of` picks the position to try between two others, or None if there is none.
+    """
     # A skip splits its gap in two. Taking gaps in turn steps over a long run of skips.
     gaps = deque([(same, changed)])
     while gaps:
         near, far = gaps.popleft()
-        if abs(far - near) < 2:
+        is_ruled_out = min(near, far) < min(same, changed) or max(near, far) > max(same, changed)
+        if is_ruled_out or (middle := middle_of(near, far)) is None:
             continue
-        middle = (near + far) // 2
         gaps += [(near, middle), (middle, far)]
         side = side_of(middle)
         if side == "same":
-            same, gaps = middle, deque(g for g in gaps if (g[0] - middle) * direction >= 0)
+            same = middle
         elif side == "changed":
-            changed, gaps = middle, deque(g for g in gaps if (g[1] - middle) * direction <= 0)
+            changed = middle
     return same, changed
 
 
@@ -45,11 +57,13 @@ def outward(
             if side == "same":
                 reached[direction] = point
             if side == "changed":
-                found.append(narrow(reached[direction], point, side_of))
+                found.append(narrow(reached[direction], point, side_of, halfway))
             elif point == edge:
                 # The last strides may have been skips, with a change hidden among them.
-                same, changed = narrow(reached.pop(direction), edge + direction, side_of)
-                found += [(same, changed)] if changed != edge + direction else []
+                beyond = edge + direction
+                same, changed = narrow(reached.pop(direction), beyond, side_of, halfway)
+                if changed != beyond:
+                    found.append((same, changed))
         if found:
             return min(found, key=lambda pair: abs(pair[1] - start))
         stride *= 2
@@ -69,7 +83,7 @@ def smallest_set(items: Sequence[T], changes: Callable[[frozenset[T]], bool]) ->
 
     while not (needed and changes(needed)):
         # Find the shortest prefix that changes the outcome. Its last item is needed.
-        length = narrow(0, len(rest), side_of)[1]
+        length = narrow(0, len(rest), side_of, halfway)[1]
         needed, rest = needed | {rest[length - 1]}, rest[: length - 1]
     # A mixture that failed for an unrelated reason may have added an item that is not needed.
     while spare := [i for i in items if i in needed and len(needed) > 1 and changes(needed - {i})]:

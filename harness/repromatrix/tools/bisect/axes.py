@@ -1,8 +1,8 @@
-"""The list of a package's releases that `bisect --package` searches."""
+"""What `bisect` can search along: a package's releases, or `as_of` days."""
 
 import contextlib
 import datetime
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from packaging.version import Version
@@ -13,366 +13,69 @@ from repromatrix.environments.provider import list_versions
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.errors import UnavailableError, UsageError, suggest
 from repromatrix.matrix import values
-from repromatrix.matrix.values import is_git, is_path
-from repromatrix.model import Cell, Package, Variant
+from repromatrix.model import Package, Variant
 from repromatrix.packages.frameworks import framework_of, plain_name
 from repromatrix.packages.modules import providers_of
-from repromatrix.packages.releases import Release, dated_releases, first_wheel_day, list_releases
+from repromatrix.packages.releases import Release, Releases
+from repromatrix.results.side_by_side import Differences, differing
 from repromatrix.store.runs import now
-from repromatrix.tools.bisect.result import SearchStep
-from repromatrix.tools.bisect.trials import (
-    CellTrials,
-    Trial,
-    TrialRunner,
-    lock_differences,
-    unavailable,
-    variant_with,
-)
+from repromatrix.tools.bisect.between import find_blame
+from repromatrix.tools.bisect.result import Blame
+from repromatrix.tools.bisect.trials import CellRunner, Trial, variant_with
 from repromatrix.util.text import list_some
 from repromatrix.util.versions import major_minor, name_of, parse_version, satisfies, to_specifier
-
-# The dependencies that a release had on the day that it came out.
-
-
-def dependencies_of_day(
-    trials: TrialRunner,
-    request: EnvironmentRequest,
-    lock: LockedEnvironment,
-    name: str,
-    day: str,
-    undeclared: Collection[str],
-) -> list[IndexPackage]:
-    """Resolve the release in `lock` by itself, as of `day`. Return nothing if that fails."""
-    own = {name, *undeclared}
-    alone = request.changed(
-        requirements=[line for line in request.requirements if name_of(line) in own],
-        constraints=(),
-        sources=(),
-        override=(),
-        resolution="highest",
-        title=f"{name} and its dependencies",
-    )
-    try:
-        needed = trials.lock_request(alone, lock) if _others(lock, name) else lock
-    except UnavailableError:
-        return []
-    return _others_as_of(trials, alone, needed, name, day)
-
-
-def indirect_of_day(
-    trials: TrialRunner, request: EnvironmentRequest, lock: LockedEnvironment, name: str, day: str
-) -> list[IndexPackage]:
-    """Resolve what the stack's other packages need, as of `day` or else of their own release."""
-    listed = {*map(name_of, request.requirements)} - {name}
-    kept = [package for package in lock.packages if package.name in listed]
-    if not kept or len(kept) == len(_others(lock, name)):
-        return []
-    days = (
-        str(release.day)
-        for package in kept
-        for release in dated_releases(package.name, request.options)
-        if release.version == Version(package.version)
-    )
-    pins = [f"{package.name}=={package.version}" for package in kept]
-    pinned = request.changed(constraints=(*request.constraints, *pins))
-    return _others_as_of(trials, pinned, lock, name, max([day, *days]))
-
-
-def _others_as_of(
-    trials: TrialRunner, request: EnvironmentRequest, lock: LockedEnvironment, name: str, day: str
-) -> list[IndexPackage]:
-    """Resolve the request, whose present answer is `lock`, as of a day."""
-    compiled = {package.name for package in _others(lock, name) if package.is_compiled}
-    if not _others(lock, name):
-        return []
-    # This Python may be younger than the release, and its wheels of NumPy then are too.
-    python = major_minor(lock.versions()["python"])
-    firsts = (first_wheel_day(other, python, request.options) for other in compiled)
-    dated = request.changed(as_of=max([day, *filter(None, firsts)]))
-    try:
-        resolved = trials.lock_request(
-            dated, LockedEnvironment(conda=lock.conda, commits=lock.commits)
-        )
-    except UnavailableError:
-        return []
-    return [p for p in _others(resolved, name) if p.has_wheel or p.name not in compiled]
-
-
-def preferring(
-    seed: LockedEnvironment, packages: list[IndexPackage], *, only_older: bool
-) -> LockedEnvironment:
-    """Return a seed that has these packages in place of its own."""
-    chosen = {package.name: package for package in seed.packages}
-    for package in packages:
-        own = chosen.get(package.name)
-        if not (only_older and own and Version(own.version) < Version(package.version)):
-            chosen[package.name] = package
-    return seed.model_copy(update={"packages": tuple(chosen.values())})
-
-
-def _others(lock: LockedEnvironment, name: str) -> list[IndexPackage]:
-    return [package for package in lock.packages if plain_name(package.name) != plain_name(name)]
-
-
-class ReleaseAxis:
-    """Runs a cell with any release of one package."""
-
-    unit = "release"
-
-    def __init__(
-        self, trials: CellTrials, cells: Sequence[Cell], name: str, ends: Sequence[str | None]
-    ) -> None:
-        """`cells` differ only in this package. What it does not need follows the first's lock."""
-        self._trials, self.name = trials, name
-        self._require_on_an_index(cells)
-        self.cell, self._seed = self._first_lockable(cells)
-        self._variant = trials.matrix.plan.variants[self.cell.variant]
-        self._section = "conda" if name in self._variant.conda else "packages"
-        self._python = major_minor(self._seed.versions()["python"])
-        self._undeclared: list[str] = []
-        known = self._list()
-        self._named = [
-            None if end is None else self._pick(known, option, end)
-            for option, end in zip(("--from", "--to"), ends, strict=True)
-        ]
-        self._cells = {release.version: c for c in cells if (release := self._of_cell(c, known))}
-        self._own = [release for release in known if release.version in self._cells]
-        self._releases = [
-            release
-            for release in known
-            if release in (*self._named, *self._own)
-            or not (release.yanked or release.version.is_prerelease)
-        ]
-        self.names = [str(release.version) for release in self._releases]
-        self.ends = [self._releases.index(end) if end else None for end in self._named]
-        self.own = sorted({self._releases.index(release) for release in self._own})
-
-    def trial(self, position: int) -> Trial:
-        release = self._releases[position]
-        label = f"{self.name} {release.version}"
-        if self._needs_compiling(release) and release not in (*self._named, *self._own):
-            return unavailable(label, f"it has no wheel for Python {self._python}")
-        variant = self._pinned(release)
-        try:
-            lock, overridden = self._lock(self.cell, variant, self._seed)
-        except UnavailableError as error:
-            return unavailable(label, error)
-        trial = self._run_on_its_day(label, release, variant, lock)
-        trial = trial or self._trials.run(label, self.cell, variant, lock)
-        if forgotten := self._forgotten(release, trial):
-            self._undeclared.append(forgotten)
-            return self.trial(position)
-        return replace(trial, overridden=overridden)
-
-    def _run_on_its_day(
-        self, label: str, release: Release, variant: Variant, lock: LockedEnvironment
-    ) -> Trial | None:
-        """Return None if that day's packages are the same, or can no longer be built."""
-        seed = self._seed_of_day(release, variant, lock)
-        if seed == self._seed:
-            return None
-        try:
-            dated, _ = self._lock(self.cell, variant, seed)
-        except UnavailableError:
-            return None
-        trial = self._trials.run(label, self.cell, variant, dated)
-        return None if trial.result.status == "unavailable" else trial
-
-    def _forgotten(self, release: Release, trial: Trial) -> str | None:
-        """Name a package that the cell has, and that an older release needs but did not declare."""
-        if trial.lock is None or not any(release.version < own for own in self._cells):
-            return None
-        # Every environment once had setuptools, so few declared it.
-        expected = {"setuptools", *(package.name for package in self._seed.packages)}
-        dropped = expected - trial.lock.versions().keys()
-        module = missing_module(trial.result.evidence or "") or ""
-        names = (*providers_of(module), module)
-        return next((n for n in names if n in dropped and n not in self._undeclared), None)
-
-    def as_locked(self, position: int, of_its_day: Trial) -> Trial | None:
-        """Run one of the matrix's own releases with its cell's lock, if that has other versions."""
-        cell = self._cells[self._releases[position].version]
-        variant = self._trials.matrix.plan.variants[cell.variant]
-        lock = self._seed if cell == self.cell else self._trials.stored_lock(cell)
-        if lock is None or not of_its_day.lock or lock.packages == of_its_day.lock.packages:
-            return None
-        return self._trials.run(f"{of_its_day.label}, as locked", self.cell, variant, lock)
-
-    def _seed_of_day(
-        self, release: Release, variant: Variant, lock: LockedEnvironment
-    ) -> LockedEnvironment:
-        if self._section == "conda" or not release.day:
-            return self._seed
-        request = self._trials.request(self.cell, variant)
-        question = self._trials, request, lock, self.name, release.day
-        seed = preferring(self._seed, indirect_of_day(*question), only_older=True)
-        # A lock that is older than a release that it holds was meant to be.
-        is_covered = any(release.version <= version for version in self._cells)
-        return preferring(
-            seed, dependencies_of_day(*question, self._undeclared), only_older=is_covered
-        )
-
-    def notes(self, steps: Sequence[SearchStep], change: Sequence[SearchStep]) -> Iterator[str]:
-        if forced := [step.name for step in steps if step.trial.overridden]:
-            yield (
-                f"Another package's requirements rule out {self.name} {', '.join(forced)}. "
-                f"They were ignored, as `override: [{self.name}]` would."
-            )
-        if self._undeclared:
-            yield f"Added, since an old release does not declare it: {', '.join(self._undeclared)}."
-        for step in change:
-            assert step.trial.lock
-            moved = [
-                f"{name} {new} (not {old})"
-                for name, (old, new) in lock_differences(self._seed, step.trial.lock).items()
-                if old and new and plain_name(name) != plain_name(self.name)
-            ]
-            if moved:
-                yield f"{step.trial.label} ran with {list_some(moved)}."
-
-    def _first_lockable(self, cells: Sequence[Cell]) -> tuple[Cell, LockedEnvironment]:
-        problems = []
-        for cell in cells:
-            variant = self._trials.matrix.plan.variants[cell.variant]
-            try:
-                return cell, self._trials.stored_lock(cell) or self._lock(cell, variant, None)[0]
-            except UnavailableError as error:
-                problems.append(f"{cell.id} cannot be installed: {error}")
-        raise UnavailableError(problems[0])
-
-    def _lock(
-        self, cell: Cell, variant: Variant, seed: LockedEnvironment | None
-    ) -> tuple[LockedEnvironment, bool]:
-        """Resolve, moving other packages if needed, or else overriding them. Say if it overrode."""
-        try:
-            return self._trials.lock(cell, variant, seed, fresh=seed is None), False
-        except UnavailableError:
-            if self.name in variant.override or self.name not in variant.packages:
-                raise
-        forced = variant_with(variant, override=(*variant.override, self.name))
-        return self._trials.lock(cell, forced, seed, fresh=seed is None), True
-
-    def _pinned(self, release: Release) -> Variant:
-        listed: dict[str, Package] = getattr(self._variant, self._section)
-        extras = listed[self.name].extras if self.name in listed else ()
-        wanted = f"=={release.version}"
-        if self._variant.cuda and framework_of(self.name):
-            wanted = release.version.base_version  # post-release numbers differ between builds
-        pin = Package(name=self.name, wanted=wanted, extras=extras)
-        # A release may need packages newer than `as_of`. The seed lock keeps the rest unchanged.
-        as_of = self._variant.as_of and max(self._variant.as_of, release.day or "")
-        variant = variant_with(
-            self._variant, as_of=as_of, **{self._section: listed | {self.name: pin}}
-        )
-        undeclared = {name: Package(name=name, wanted="any") for name in self._undeclared}
-        return variant_with(variant, packages=undeclared | variant.packages)
-
-    def _of_cell(self, cell: Cell, known: Sequence[Release]) -> Release | None:
-        variant = self._trials.matrix.plan.variants[cell.variant]
-        wanted = variant.keys.get(("package", self.name))
-        if wanted and (is_git(wanted) or is_path(wanted)):
-            return None
-        lock = self._seed if cell == self.cell else self._trials.stored_lock(cell)
-        spellings = [wanted]
-        if lock and (version := parse_version(self._version_in(lock) or "")):
-            spellings[:0] = [f"=={version.public}", version.base_version]
-        for spelled in filter(None, spellings):
-            with contextlib.suppress(UsageError):
-                return self._pick(known, "", spelled)
-        return None
-
-    def _version_in(self, lock: LockedEnvironment) -> str | None:
-        versions = lock.versions()
-        builds = (v for name, v in versions.items() if plain_name(name) == plain_name(self.name))
-        return versions.get(self.name) or next(builds, None)
-
-    def _require_on_an_index(self, cells: Sequence[Cell]) -> None:
-        """The index's package of that name may be anybody's, unless a cell takes it from there."""
-        variants = self._trials.matrix.plan.variants
-        requests = [self._trials.request(cell, variants[cell.variant]) for cell in cells]
-        if all(self.name in request.source_names() for request in requests):
-            raise UsageError(
-                f"--package {self.name}: {cells[0].id} takes it from a path or from git, and not "
-                "from an index. To search the index's releases, add one of them to the stack."
-            )
-
-    def _list(self) -> list[Release]:
-        if self.name == "python":
-            raise UsageError("--package python: list the Pythons in the stack's 'python' instead.")
-        if ("package", self.name) not in self._variant.keys and not self._version_in(self._seed):
-            advice = suggest(
-                self.name, [*self._variant.packages, *(p.name for p in self._seed.packages)]
-            )
-            raise UsageError(f"--package {self.name}: {self.cell.id} does not have it. {advice}")
-        if self._section == "conda":
-            return [Release(Version(text)) for text in list_versions(self.name, "conda")]
-        request = self._trials.request(self.cell, self._variant)
-        try:
-            return list_releases(self.name, options=request.options)
-        except UnavailableError as error:
-            raise UsageError(f"--package {self.name}: {error}") from None
-
-    def _needs_compiling(self, release: Release) -> bool:
-        """Whether it has wheels only for other Pythons. Compiling is slow, and often fails."""
-        return release.is_compiled and not release.has_wheel_for(self._python)
-
-    def _pick(self, known: Sequence[Release], option: str, wanted: str) -> Release:
-        """Pick the newest release that `wanted` accepts, preferring final ones with a wheel."""
-        try:
-            to_specifier(wanted)
-        except ValueError as error:
-            raise UsageError(f"{option}: {error}") from None
-        fitting = [release for release in known if satisfies(str(release.version), wanted)]
-        if not fitting:
-            advice = suggest(wanted, [str(release.version) for release in reversed(known)])
-            raise UsageError(f"{option} {wanted}: {self.name} has no such release. {advice}")
-        return max(
-            fitting,
-            key=lambda r: (
-                not r.version.is_prerelease,
-                not r.yanked,
-                not self._needs_compiling(r),
-                r.version,
-            ),
-        )
-
-
-# The range of `as_of` days that `bisect --date` searches.
-
 
 _EARLIEST = "2012-01-01"  # before wheels, and before any release that knew Python 3.6
 
 
-class DayAxis:
+class Axis:
+    """Points in order, at each of which a cell can run. A new axis needs only `trial`."""
+
+    unit: str  # what a point is called
+    cell: CellRunner
+    names: list[str]  # of the points, oldest first
+    start: str | None  # --from
+    end: str | None  # --to
+    in_matrix: Collection[str]  # the points that the matrix's own cells are at
+    package = ""  # the one that the axis varies, if any
+
+    def trial(self, name: str) -> Trial:
+        raise NotImplementedError
+
+    def trial_as_locked(self, name: str, trial: Trial) -> Trial | None:
+        """Run a point of the matrix with its cell's lock, if `trial` had other versions."""
+        return None
+
+    def blame(self, old: Trial, new: Trial) -> Blame:
+        return Blame()
+
+    def notes(self, change: Iterable[Trial]) -> list[str]:
+        """Say what the reader should know of how the trials were made."""
+        return []
+
+
+class DayAxis(Axis):
     """Runs a cell with its packages resolved as of any day."""
 
     unit = "day"
 
-    def __init__(
-        self, trials: CellTrials, cells: Sequence[Cell], ends: Sequence[str | None]
-    ) -> None:
-        """`cells` must differ only in `as_of`."""
-        self._trials, self.cell, self._today = trials, cells[0], now()[:10]
-        variants = [trials.matrix.plan.variants[cell.variant] for cell in cells]
-        self._variant = variants[0]
-        named = [
-            None if end is None else self._day(option, end)
-            for option, end in zip(("--from", "--to"), ends, strict=True)
-        ]
-        own = {min(variant.as_of or self._today, self._today) for variant in variants}
-        first, last = (
-            datetime.date.fromisoformat(day).toordinal()
-            for day in (min(_EARLIEST, *own, *filter(None, named)), self._today)
-        )
-        self.names = [datetime.date.fromordinal(n).isoformat() for n in range(first, last + 1)]
-        self.ends = [None if day is None else self.names.index(day) for day in named]
-        self.own = sorted(map(self.names.index, own))
-        # `as_of` does not apply to conda-forge or git, so those keep their locked versions.
-        stored = trials.stored_lock(self.cell)
-        self._seed = stored and LockedEnvironment(conda=stored.conda, commits=stored.commits)
-        self._resolved: dict[int, Trial] = {}
+    def __init__(self, cells: Sequence[CellRunner], start: str | None, end: str | None) -> None:
+        """`cells` differ only in `as_of`."""
+        self.cell, self._today = cells[0], now()[:10]
+        self.start, self.end = self._day("--from", start), self._day("--to", end)
+        self.in_matrix = {min(c.spec.variant.as_of or self._today, self._today) for c in cells}
+        first = min(_EARLIEST, *self.in_matrix, self.start or _EARLIEST, self.end or _EARLIEST)
+        day, self.names = datetime.date.fromisoformat(first), []
+        while str(day) <= self._today:
+            self.names.append(str(day))
+            day += datetime.timedelta(days=1)
+        stored = self.cell.stored_lock
+        self._seed = _not_from_the_index(stored) if stored else None
+        self._resolved: dict[str, Trial] = {}
 
-    def _day(self, option: str, text: str) -> str:
+    def _day(self, option: str, text: str | None) -> str | None:
+        if text is None:
+            return None
         try:
             day = values.day(text)
         except ValueError as error:
@@ -383,24 +86,316 @@ class DayAxis:
             )
         return day
 
-    def trial(self, position: int) -> Trial:
-        day = self.names[position]
-        before = max((known for known in self._resolved if known < position), default=None)
-        after = min((known for known in self._resolved if known > position), default=None)
-        if before is not None and after is not None:
-            earlier, later = self._resolved[before], self._resolved[after]
-            first, last = (trial.lock and trial.lock.packages for trial in (earlier, later))
-            if first == last:  # so nothing was released between those two days
-                return replace(later, label=day, implied=True)
-        variant = variant_with(self._variant, as_of=day)
+    def trial(self, name: str) -> Trial:
+        earlier = [day for day in self._resolved if day < name]
+        later = [day for day in self._resolved if day > name]
+        if earlier and later:
+            before, after = self._resolved[max(earlier)], self._resolved[min(later)]
+            if before.lock.packages == after.lock.packages:  # so nothing was released between
+                return replace(after, label=name, implied=True)
+        variant = variant_with(self.cell.spec.variant, as_of=name)
         try:
-            lock = self._trials.lock(self.cell, variant, self._seed, fresh=day == self._today)
+            lock = self.cell.lock(variant, self._seed, fresh=name == self._today)
         except UnavailableError as error:
-            self._resolved[position] = unavailable(day, error)
+            self._resolved[name] = Trial.unavailable(name, error)
         else:
-            self._resolved[position] = self._trials.run(day, self.cell, variant, lock)
-        return self._resolved[position]
+            self._resolved[name] = self.cell.run(name, variant, lock)
+        return self._resolved[name]
 
-    def notes(self, steps: Sequence[SearchStep], change: Sequence[SearchStep]) -> Iterator[str]:
-        if pinned := self._trials.request(self.cell, self._variant).pinned_names():
-            yield f"Pinned, and so the same on every day: {', '.join(pinned)}."
+    def notes(self, change: Iterable[Trial]) -> list[str]:
+        pinned = self.cell.request(self.cell.spec.variant).pinned_names()
+        return [f"Pinned, and so the same on every day: {', '.join(pinned)}."] if pinned else []
+
+
+class ReleaseAxis(Axis):
+    """Runs a cell with any release of one package, and the dependencies of that release's day."""
+
+    unit = "release"
+
+    def __init__(
+        self, cells: Sequence[CellRunner], package: str, start: str | None, end: str | None
+    ) -> None:
+        """`cells` differ only in this package. What it does not need follows the first's lock."""
+        self.package = package
+        # The index's package of that name may be anybody's, unless a cell takes it from there.
+        if all(package in cell.request(cell.spec.variant).source_names() for cell in cells):
+            raise UsageError(
+                f"--package {package}: {cells[0].spec.cell_id} takes it from a path or from git, "
+                "and not from an index. To search the index's releases, add one of them to the "
+                "stack."
+            )
+        self.cell, self._seed = self._first_lockable(cells)
+        self._variant = self.cell.spec.variant
+        self._section = "conda" if package in self._variant.conda else "packages"
+        self._python = major_minor(self._seed.python)
+        self._index = Releases(self.cell.request(self._variant).options)
+        self._releases = {str(release.version): release for release in self._list_releases()}
+        self.start, self.end = self._pick("--from", start), self._pick("--to", end)
+        self._matrix_locks = {}
+        for cell in cells:
+            lock = self._seed if cell is self.cell else cell.stored_lock
+            if name := self._release_in(cell.spec.variant, lock):
+                self._matrix_locks[name] = cell.spec.variant, lock
+        self.in_matrix = self._matrix_locks.keys()
+        self._newest_in_matrix = max(map(Version, self.in_matrix), default=Version("0"))
+        self._asked_for = {self.start, self.end, *self.in_matrix}
+        self.names = []
+        for name, release in self._releases.items():
+            if name in self._asked_for or not (release.yanked or release.version.is_prerelease):
+                self.names.append(name)
+        self._undeclared: list[str] = []  # what old releases need, and do not declare
+        self._overridden: set[str] = set()  # releases that another package's requirements exclude
+
+    def trial(self, name: str) -> Trial:
+        release, label = self._releases[name], f"{self.package} {name}"
+        if self._needs_compiling(release) and name not in self._asked_for:
+            why = f"it has no wheel for Python {self._python}"
+            return Trial.unavailable(label, why, lacks_wheel=True)
+        variant = self._pinned(release)
+        try:
+            lock, is_overridden = self._lock(self.cell, variant, self._seed)
+        except UnavailableError as error:
+            return Trial.unavailable(label, error)
+        if is_overridden:
+            self._overridden.add(name)
+        trial = self._run_on_its_day(label, release, variant, lock)
+        trial = trial or self.cell.run(label, variant, lock)
+        if release.version < self._newest_in_matrix and (missing := self._undeclared_in(trial)):
+            self._undeclared.append(missing)
+            return self.trial(name)
+        return trial
+
+    def trial_as_locked(self, name: str, trial: Trial) -> Trial | None:
+        variant, lock = self._matrix_locks[name]
+        if lock is None or lock.packages == trial.lock.packages:
+            return None
+        return self.cell.run(f"{trial.label}, as locked", variant, lock)
+
+    def blame(self, old: Trial, new: Trial) -> Blame:
+        return find_blame(self.cell, self.package, old, new)
+
+    def notes(self, change: Iterable[Trial]) -> list[str]:
+        notes = []
+        if overridden := ", ".join(sorted(self._overridden, key=Version)):
+            notes.append(
+                f"Another package's requirements rule out {self.package} {overridden}. "
+                f"They were ignored, as `override: [{self.package}]` would."
+            )
+        if added := ", ".join(self._undeclared):
+            notes.append(f"Added, since an old release does not declare it: {added}.")
+        for trial in change:
+            moved = []
+            for name, (old, new) in lock_differences(self._seed, trial.lock).items():
+                if old and new and not self._is_searched(name):
+                    moved.append(f"{name} {new} (not {old})")
+            if moved:
+                notes.append(f"{trial.label} ran with {list_some(moved)}.")
+        return notes
+
+    def _is_searched(self, name: str) -> bool:
+        return plain_name(name) == plain_name(self.package)
+
+    def _first_lockable(self, cells: Sequence[CellRunner]) -> tuple[CellRunner, LockedEnvironment]:
+        problems = []
+        for cell in cells:
+            try:
+                return cell, cell.stored_lock or self._lock(cell, cell.spec.variant, None)[0]
+            except UnavailableError as error:
+                problems.append(f"{cell.spec.cell_id} cannot be installed: {error}")
+        raise UnavailableError(problems[0])
+
+    def _list_releases(self) -> list[Release]:
+        package = self.package
+        if package == "python":
+            raise UsageError("--package python: list the Pythons in the stack's 'python' instead.")
+        if ("package", package) not in self._variant.keys and not self._version_in(self._seed):
+            advice = suggest(package, [*self._variant.packages, *_by_name(self._seed.packages)])
+            raise UsageError(
+                f"--package {package}: {self.cell.spec.cell_id} does not have it. {advice}"
+            )
+        if self._section == "conda":
+            return [Release(Version(text)) for text in list_versions(package, "conda")]
+        try:
+            return self._index.all(package)
+        except UnavailableError as error:
+            raise UsageError(f"--package {package}: {error}") from None
+
+    def _pick(self, option: str, wanted: str | None) -> str | None:
+        """Name the newest release that `wanted` accepts, preferring final ones with a wheel."""
+        if wanted is None:
+            return None
+        try:
+            to_specifier(wanted)
+        except ValueError as error:
+            raise UsageError(f"{option}: {error}") from None
+        fitting = [name for name in reversed(self._releases) if satisfies(name, wanted)]
+        if not fitting:
+            advice = suggest(wanted, list(reversed(self._releases)))
+            raise UsageError(f"{option} {wanted}: {self.package} has no such release. {advice}")
+        return min(fitting, key=self._drawbacks)
+
+    def _drawbacks(self, name: str) -> tuple[bool, ...]:
+        release = self._releases[name]
+        return release.version.is_prerelease, release.yanked, self._needs_compiling(release)
+
+    def _needs_compiling(self, release: Release) -> bool:
+        """Whether it has wheels only for other Pythons. Compiling is slow, and often fails."""
+        return release.is_compiled and not release.has_wheel_for(self._python)
+
+    def _release_in(self, variant: Variant, lock: LockedEnvironment | None) -> str | None:
+        """Name the release that one of the matrix's cells has."""
+        wanted = variant.keys.get(("package", self.package))
+        if wanted and (values.is_git(wanted) or values.is_path(wanted)):
+            return None
+        spellings = [wanted]
+        if lock and (version := parse_version(self._version_in(lock))):
+            spellings = [f"=={version.public}", version.base_version, wanted]
+        for spelling in spellings:
+            with contextlib.suppress(UsageError):
+                return self._pick("", spelling)
+        return None
+
+    def _version_in(self, lock: LockedEnvironment) -> str:
+        versions = lock.versions()
+        for name in (self.package, *versions):
+            if name in versions and self._is_searched(name):
+                return versions[name]
+        return ""
+
+    def _pinned(self, release: Release) -> Variant:
+        listed: dict[str, Package] = getattr(self._variant, self._section)
+        extras = listed[self.package].extras if self.package in listed else ()
+        wanted = f"=={release.version}"
+        if self._variant.cuda and framework_of(self.package):
+            wanted = release.version.base_version  # post-release numbers differ between builds
+        pin = Package(name=self.package, wanted=wanted, extras=extras)
+        undeclared = {name: Package(name=name, wanted="any") for name in self._undeclared}
+        changes = {"packages": undeclared | self._variant.packages, "conda": self._variant.conda}
+        changes[self._section] = changes[self._section] | {self.package: pin}
+        # A release may need packages newer than `as_of`. The seed lock keeps the rest unchanged.
+        as_of = max(self._variant.as_of, release.day or "") if self._variant.as_of else None
+        return variant_with(self._variant, as_of=as_of, **changes)
+
+    def _lock(
+        self, cell: CellRunner, variant: Variant, seed: LockedEnvironment | None
+    ) -> tuple[LockedEnvironment, bool]:
+        """Resolve, moving other packages if needed, or else overriding them. Say if it overrode."""
+        try:
+            return cell.lock(variant, seed, fresh=seed is None), False
+        except UnavailableError:
+            if self.package in variant.override or self.package not in variant.packages:
+                raise
+        forced = variant_with(variant, override=(*variant.override, self.package))
+        return cell.lock(forced, seed, fresh=seed is None), True
+
+    def _undeclared_in(self, trial: Trial) -> str | None:
+        """Name a package that the matrix's cell has, and that this trial failed to import."""
+        # Every environment once had setuptools, so few declared it.
+        dropped = {"setuptools", *_by_name(self._seed.packages)} - trial.lock.versions().keys()
+        module = missing_module(trial.evidence) or ""
+        for name in (*providers_of(module), module):
+            if name in dropped and name not in self._undeclared:
+                return name
+        return None
+
+    def _run_on_its_day(
+        self, label: str, release: Release, variant: Variant, lock: LockedEnvironment
+    ) -> Trial | None:
+        """Return None if that day's packages are those of `lock`, or can no longer be built."""
+        if not release.day:
+            return None
+        request, chosen = self.cell.request(variant), _by_name(self._seed.packages)
+        _prefer(chosen, self._indirect_dependencies(request, lock, release.day), keep_older=True)
+        # Where the matrix has this release or a newer one with older dependencies, the user chose
+        # those, so they stay. A release newer than the matrix's gets all of its own day's.
+        keep_older = release.version <= self._newest_in_matrix
+        _prefer(chosen, self._own_dependencies(request, lock, release.day), keep_older)
+        seed = self._seed.model_copy(update={"packages": tuple(chosen.values())})
+        if seed == self._seed:
+            return None
+        try:
+            lock, _ = self._lock(self.cell, variant, seed)
+        except UnavailableError:
+            return None
+        trial = self.cell.run(label, variant, lock)
+        return None if trial.result.status == "unavailable" else trial
+
+    def _own_dependencies(
+        self, request: EnvironmentRequest, lock: LockedEnvironment, day: str
+    ) -> list[IndexPackage]:
+        """Resolve the release in `lock` by itself, as of `day`."""
+        if not self._others(lock):
+            return []
+        own = {self.package, *self._undeclared}
+        alone = request.changed(
+            requirements=[line for line in request.requirements if name_of(line) in own],
+            constraints=(),
+            sources=(),
+            override=(),
+            resolution="highest",
+            title=f"{self.package} and its dependencies",
+        )
+        try:
+            needed = self.cell.trials.lock(alone, lock)
+        except UnavailableError:
+            return []
+        return self._others_as_of(alone, needed, day)
+
+    def _indirect_dependencies(
+        self, request: EnvironmentRequest, lock: LockedEnvironment, day: str
+    ) -> list[IndexPackage]:
+        """Resolve what the stack's other packages need, as of `day` or their own later release."""
+        listed = set(map(name_of, request.requirements)) - {self.package}
+        kept = [package for package in lock.packages if package.name in listed]
+        if not kept or len(kept) == len(self._others(lock)):
+            return []
+        pins = list(request.constraints)
+        for package in kept:
+            pins.append(f"{package.name}=={package.version}")
+            for release in self._index.dated(package.name):
+                if release.version == Version(package.version):
+                    day = max(day, str(release.day))
+        return self._others_as_of(request.changed(constraints=pins), lock, day)
+
+    def _others_as_of(
+        self, request: EnvironmentRequest, lock: LockedEnvironment, day: str
+    ) -> list[IndexPackage]:
+        """Resolve the request, whose present answer is `lock`, as of a day. Empty if that fails."""
+        if not self._others(lock):
+            return []
+        compiled = {package.name for package in self._others(lock) if package.is_compiled}
+        # This Python may be younger than the release, and its wheels of NumPy then are too.
+        for name in compiled:
+            day = max(day, self._index.first_wheel_day(name, self._python) or day)
+        try:
+            dated = self.cell.trials.lock(request.changed(as_of=day), _not_from_the_index(lock))
+        except UnavailableError:
+            return []
+        return [p for p in self._others(dated) if p.has_wheel or p.name not in compiled]
+
+    def _others(self, lock: LockedEnvironment) -> list[IndexPackage]:
+        return [package for package in lock.packages if not self._is_searched(package.name)]
+
+
+def _by_name(packages: Iterable[IndexPackage]) -> dict[str, IndexPackage]:
+    return {package.name: package for package in packages}
+
+
+def _prefer(chosen: dict[str, IndexPackage], others: list[IndexPackage], keep_older: bool) -> None:
+    for other in others:
+        present = chosen.get(other.name, other)
+        if not (keep_older and Version(present.version) < Version(other.version)):
+            chosen[other.name] = other
+
+
+def _not_from_the_index(lock: LockedEnvironment) -> LockedEnvironment:
+    """`as_of` does not apply to conda-forge or git, so those keep their locked versions."""
+    return LockedEnvironment(conda=lock.conda, commits=lock.commits)
+
+
+def lock_differences(old: LockedEnvironment, new: LockedEnvironment) -> Differences:
+    """Compare conda and index packages separately, since names such as `tzdata` clash."""
+    found: Differences = {}
+    for before, after in ((old.conda, new.conda), (old.packages, new.packages)):
+        found |= differing({p.name: p.version for p in before}, {p.name: p.version for p in after})
+    return dict(sorted(found.items()))

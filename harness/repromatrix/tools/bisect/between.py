@@ -1,157 +1,175 @@
-"""`bisect --between`: finding which of the packages that differ changes the outcome."""
+"""Mixing the packages of two environments, to find which of them changes the outcome."""
 
+import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import replace
 
-from repromatrix.environments.lock import IndexPackage, LockedEnvironment
-from repromatrix.errors import UnavailableError, UsageError
+from repromatrix.causes.tracebacks import last_traceback, without_paths
+from repromatrix.environments.lock import LockedEnvironment
+from repromatrix.environments.resolve import relock
+from repromatrix.errors import UnavailableError
 from repromatrix.matrix.values import is_git, is_path
-from repromatrix.model import Cell, Package, Variant
+from repromatrix.model import Package
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.results.side_by_side import differing
-from repromatrix.tools.bisect.algorithms import smallest_set
-from repromatrix.tools.bisect.result import SearchResult, SearchStep
-from repromatrix.tools.bisect.sides import SideClassifier
-from repromatrix.tools.bisect.trials import CellTrials, Trial, unavailable, variant_with
+from repromatrix.tools.bisect.algorithms import Side, smallest_set
+from repromatrix.tools.bisect.result import Blame, SearchResult
+from repromatrix.tools.bisect.sides import SearchStep, SideClassifier
+from repromatrix.tools.bisect.trials import CellRunner, Trial, variant_with
 from repromatrix.util.credentials import without_credentials
 from repromatrix.util.text import count
 from repromatrix.util.versions import major_minor
 
 
-@dataclass(frozen=True)
-class LockedCell:
-    """Holds a cell with one variant and its lock."""
-
-    cell: Cell
-    variant: Variant
-    lock: LockedEnvironment
-
-    @property
-    def python(self) -> str:
-        return major_minor(self.lock.versions()["python"])
-
-    def sources(self) -> dict[str, Package]:
-        listed = self.variant.packages.items()
-        return {name: p for name, p in listed if is_git(p.wanted) or is_path(p.wanted)}
-
-    def conda(self) -> dict[str, Package]:
-        """Return the stack's conda packages, pinned to their locked versions."""
-        return {
-            p.name: Package(name=p.name, wanted=f"=={p.version}")
-            for p in self.lock.conda
-            if p.name in self.variant.conda
-        }
-
-    def contents(self) -> dict[str, str]:
-        """Map each package to its version or source. A framework's builds count as one package."""
-        versions = {name: p.wanted.removeprefix("==") for name, p in self.conda().items()}
-        versions |= {p.name: p.version for p in self.lock.packages}
-        versions |= {name: without_credentials(p.wanted) for name, p in self.sources().items()}
-        grouped: dict[str, list[str]] = {}
-        for name, version in versions.items():
-            text = version if name == plain_name(name) else f"{name} {version}"
-            grouped.setdefault(plain_name(name), []).append(text)
-        return {name: " and ".join(texts) for name, texts in grouped.items()}
-
-
-def narrow_packages(trials: CellTrials, first: Cell, second: Cell, result: SearchResult) -> None:
-    """Swap the second cell's packages into the first, and write the answer to `result`."""
-    if first.case != second.case:
-        raise UsageError(f"--between needs cells of one case, not {first.case} and {second.case}.")
-    plan = trials.matrix.plan
-    old, new = (
-        LockedCell(c, plan.variants[c.variant], trials.own_lock(c)) for c in (first, second)
-    )
-    start = _confirm(trials, old)
-    sides = SideClassifier(trials, start, plan.cases[first.case])
-    result.steps[0] = sides.step(first.id, start)
-    end = _confirm(trials, new)
-    result.steps[1] = sides.step(second.id, end)
-    if result.steps[1].side == "same":
-        result.headline = f"No change to find: `{first.id}` and `{second.id}` give one outcome."
-        result.problem = end.result.evidence
+def search_between(first: CellRunner, second: CellRunner, result: SearchResult) -> None:
+    """`bisect --between`: find the fewest of the second cell's packages that change the first."""
+    steps = result.steps
+    old = _run_as_in_matrix(first)
+    sides = SideClassifier(first, old)
+    steps[0] = sides.step(old.label, old)
+    new = _run_as_in_matrix(second)
+    steps[1] = sides.step(new.label, new)
+    if steps[1].side == "same":
+        result.headline = f"No change to find: `{old.label}` and `{new.label}` give one outcome."
+        result.problem = new.evidence
         return
 
-    differences = differing(old.contents(), new.contents())
-    others = _other_differences(trials, old, new)
-    swapper = PackageSwapper(trials, old, new)
-    names = []
-    for name in differences:
-        try:
-            swapper.fetch(name)
-            names.append(name)
-        except UnavailableError as error:
-            result.steps[len(result.steps)] = SearchStep(name, unavailable(name, error), "skip")
-
+    others = []
+    for name, (before, after) in differing(_settings(old), _settings(new)).items():
+        others.append(f"{name} ({before or 'unset'} -> {after or 'unset'})")
+    if not others and _conda(old) == _conda(new) and old.lock.conda != new.lock.conda:
+        others.append("libraries from conda-forge")
+    swapper = PackageSwapper(first, old, new)
+    for name, error in swapper.uninstallable.items():
+        steps[len(steps)] = SearchStep(name, Trial.unavailable(name, error), "skip")
     # If only packages differ, swapping all of them gives the second cell, which has already run.
-    tried = {} if others else {frozenset(differences): result.steps[1]}
+    tried: dict[frozenset[str], Side] = (
+        {} if others else {frozenset(swapper.differences): "changed"}
+    )
 
     def changes(taken: frozenset[str]) -> bool:
         if taken not in tried:
-            step = sides.step(", ".join(sorted(taken)), swapper.trial(taken), end)
-            tried[taken] = result.steps[len(result.steps)] = step
-        return tried[taken].side == "changed"
+            step = sides.step(", ".join(sorted(taken)), swapper.trial(taken), new)
+            steps[len(steps)], tried[taken] = step, step.side
+        return tried[taken] == "changed"
 
+    names = [name for name in swapper.differences if name not in swapper.uninstallable]
     if not (names and changes(frozenset(names))):
         result.headline = (
-            f"Packages alone do not explain why `{first.id}` and `{second.id}` differ."
+            f"Packages alone do not explain why `{old.label}` and `{new.label}` differ."
         )
-        result.problem = f"They also differ in: {'; '.join(others)}." if others else None
+        if others:
+            result.problem = f"They also differ in: {'; '.join(others)}."
         return
     needed = smallest_set(names, changes)
-    result.change, result.exit_status = (result.steps[0], result.steps[1]), 0
-    result.packages, result.blamed = {name: differences[name] for name in needed}, needed
+    result.change, result.exit_status = (steps[0], steps[1]), 0
+    result.packages = {name: swapper.differences[name] for name in needed}
+    result.blame = Blame(needed, confirmed=True)
     result.headline = (
-        f"Of the {count(len(differences), 'package')} in which the two cells differ, "
-        f"**{' with '.join(needed)}** is enough to change the outcome of `{first.case}`."
+        f"Of the {count(len(swapper.differences), 'package')} in which the two cells differ, "
+        f"**{' with '.join(needed)}** is enough to change the outcome of "
+        f"`{first.spec.case.name}`."
     )
-    if len(needed) > 1 and any(step.side == "skip" for step in tried.values()):
+    if len(needed) > 1 and "skip" in tried.values():
         result.headline += " A skipped step may hide a smaller set."
     result.notes.append("A step named `with NAME` is the first cell with the second's NAME.")
 
 
-def _confirm(trials: CellTrials, end: LockedCell) -> Trial:
-    trial = trials.run(end.cell.id, end.cell, end.variant, end.lock)
+def _run_as_in_matrix(cell: CellRunner) -> Trial:
+    variant = cell.spec.variant
+    lock = cell.stored_lock or cell.lock(variant, None, fresh=True)
+    trial = cell.run(cell.spec.cell_id, variant, lock)
     if trial.result.status == "unavailable":
-        raise UnavailableError(f"{end.cell.id} cannot be installed: {trial.result.evidence}")
+        raise UnavailableError(f"{trial.label} cannot be installed: {trial.evidence}")
     return trial
 
 
-def _other_differences(trials: CellTrials, old: LockedCell, new: LockedCell) -> list[str]:
-    """List the differences other than packages. `as_of` only affects packages."""
+def _settings(trial: Trial) -> dict[str, str]:
+    """List what a cell sets besides its packages. `as_of` only affects those."""
+    assert trial.spec
+    settings = {}
+    for (kind, name), text in trial.variant.keys.items():
+        if kind != "package" and name != "as_of":
+            settings[name] = text
+    settings |= {name: param.text for name, param in trial.spec.params.items()}
+    return settings | {"target": trial.spec.target.name, "python": trial.lock.python}
 
-    def settings(end: LockedCell) -> dict[str, str]:
-        keys = trials.matrix.plan.keys(end.cell).items()
-        typed = {name: text for (kind, name), text in keys if kind != "package" and name != "as_of"}
-        return typed | {"target": end.cell.target, "python": end.lock.versions()["python"]}
 
-    found = differing(settings(old), settings(new))
-    others = [f"{name} ({a or 'unset'} -> {b or 'unset'})" for name, (a, b) in found.items()]
-    if not others and old.conda() == new.conda() and old.lock.conda != new.lock.conda:
-        others.append("libraries from conda-forge")
-    return others
+def find_blame(cell: CellRunner, package: str, old: Trial, new: Trial) -> Blame:
+    """Tell whether a package caused a change, where other packages moved with it.
+
+    Run the old side with the new side's other packages, and if need be the reverse.
+    """
+    swapper, sides = PackageSwapper(cell, old, new), SideClassifier(cell, old)
+    package_moved = plain_name(package) in swapper.differences
+    others, added = {}, []  # `others` has the words for each move
+    for name, (before, after) in swapper.differences.items():
+        if after and name != plain_name(package):
+            others[name] = f"{name} {after} (not {before or 'absent'})"
+            if not before:
+                added.append(name)
+    if package_moved and len(others) == len(added):
+        return Blame([package])
+
+    def side_with(taken: Collection[str]) -> Side:
+        trial = swapper.trial(taken)
+        side = sides.side_of(trial, new)
+        # A mixture may fail with the same cause merely because its packages do not go together.
+        return "skip" if side == "changed" and _failure(trial) != _failure(new) else side
+
+    side = side_with(others)
+    if side == "same":
+        note = (
+            f"Confirmed: {old.label} keeps the old outcome with the other packages of {new.label}."
+        )
+        return Blame([package], note, confirmed=True)
+    if side == "changed":
+        culprits = smallest_set(list(others), lambda taken: side_with(taken) == "changed")
+        moves = ", ".join(others[name] for name in culprits)
+        if package_moved:
+            # What moves even when the old versions are preferred, the new release requires.
+            nearest = replace(new, lock=cell.lock(new.variant, old.lock))
+            if differing(_contents(old), _contents(nearest)).keys() & culprits:
+                note = f"The change is in {moves}, which {new.label} requires."
+                return Blame(culprits, note, confirmed=True)
+        note = f"With {moves}, {old.label} has the new outcome too."
+        return Blame(culprits, note, confirmed=True, is_elsewhere=True)
+    if package_moved and side_with([plain_name(package), *added]) == "changed":
+        note = f"Confirmed: {new.label} has the new outcome with the other packages of {old.label}."
+        return Blame([package], note, confirmed=True)
+    moves = ", ".join(others.values())
+    note = f"Not confirmed: {moves} moved too, and no mixture of the two sides tells."
+    return Blame([], note, confirmed=False)
+
+
+def _failure(trial: Trial) -> tuple[str, list[int]] | None:
+    """Return what a failure says, and at which lines of the user's code."""
+    if trial.result.status != "fail":
+        return None
+    lines = [frame.line for frame in last_traceback(trial.log) if frame.is_users]
+    return re.sub(r"\d+", "", without_paths(trial.evidence)), lines
 
 
 class PackageSwapper:
-    """Runs the first cell with some packages of the second, ignoring their requirements."""
+    """Runs the old trial with some packages of the new one, ignoring their requirements."""
 
-    def __init__(self, trials: CellTrials, old: LockedCell, new: LockedCell) -> None:
-        self._trials, self._old, self._new = trials, old, new
-        self._theirs: dict[str, tuple[IndexPackage, ...]] = {}
-
-    def fetch(self, name: str) -> None:
-        """Find the second cell's files of a package, for the first cell's Python."""
-        old, new = self._old, self._new
-        packages = tuple(p for p in new.lock.packages if plain_name(p.name) == name)
-        if packages and old.python != new.python:
-            from repromatrix.environments.resolve import relock
-
-            request = self._trials.request(new.cell, new.variant)
-            packages = relock(packages, old.lock, request, new.lock.build_index)
-        self._theirs[name] = packages
+    def __init__(self, cell: CellRunner, old: Trial, new: Trial) -> None:
+        self._cell, self._old, self._new = cell, old, new
+        self.differences = differing(_contents(old), _contents(new))
+        self.uninstallable: dict[str, UnavailableError] = {}  # on the old trial's Python
+        self._new_packages = {}
+        for name in self.differences:
+            packages = tuple(p for p in new.lock.packages if plain_name(p.name) == name)
+            if packages and major_minor(old.lock.python) != major_minor(new.lock.python):
+                request = cell.request(new.variant)
+                try:
+                    packages = relock(packages, old.lock, request, new.lock.build_index)
+                except UnavailableError as error:
+                    self.uninstallable[name] = error
+            self._new_packages[name] = packages
 
     def trial(self, taken: Collection[str]) -> Trial:
-        old, new = self._old, self._new
+        cell, old, new = self._cell, self._old, self._new
         label = f"with {', '.join(sorted(taken))}"
 
         def mixed(ours: dict[str, Package], theirs: dict[str, Package]) -> dict[str, Package]:
@@ -159,28 +177,56 @@ class PackageSwapper:
             return kept | {name: p for name, p in theirs.items() if plain_name(name) in taken}
 
         # `as_of` selects the build tools for source packages, so use the day that they came with.
-        builder = new if any(plain_name(name) in taken for name in new.sources()) else old
+        takes_a_source = any(plain_name(name) in taken for name in _sources(new))
         variant = variant_with(
             old.variant,
-            as_of=builder.variant.as_of,
+            as_of=new.variant.as_of if takes_a_source else old.variant.as_of,
             packages=mixed(old.variant.packages, new.variant.packages),
-            conda=mixed(old.conda(), new.conda()),
+            conda=mixed(_conda(old), _conda(new)),
         )
         conda = old.lock.conda
-        if variant.conda != old.conda():
-            below = variant_with(variant, packages={}, requirements=None, override=())
+        if variant.conda != _conda(old):
+            only_conda = variant_with(variant, packages={}, requirements=None, override=())
             try:
-                conda = self._trials.lock(old.cell, below, old.lock).conda
+                conda = cell.lock(only_conda, old.lock).conda
             except UnavailableError as error:
-                return unavailable(label, error)
+                return Trial.unavailable(label, error)
         packages = [p for p in old.lock.packages if plain_name(p.name) not in taken]
-        packages += [p for name in taken for p in self._theirs[name]]
-        sources = {source.key for source in self._trials.request(old.cell, variant).sources}
+        for name in taken:
+            packages += self._new_packages[name]
+        packages.sort(key=lambda package: package.name)
         commits = new.lock.commits | old.lock.commits
+        used = {s.key: commits[s.key] for s in cell.request(variant).sources if s.key in commits}
         index = new.lock.build_index or old.lock.build_index
-        lock = LockedEnvironment(title=f"{old.cell.id} {label}", conda=conda).with_packages(
-            sorted(packages, key=lambda package: package.name),
-            {key: commit for key, commit in commits.items() if key in sources},
-            (new if index and index.framework.name in taken else old).lock.build_index,
+        takes_the_framework = index is not None and index.framework.name in taken
+        lock = LockedEnvironment(title=f"{cell.spec.cell_id} {label}", conda=conda).with_packages(
+            packages, used, new.lock.build_index if takes_the_framework else old.lock.build_index
         )
-        return self._trials.run(label, old.cell, variant, lock)
+        return cell.run(label, variant, lock)
+
+
+def _sources(trial: Trial) -> dict[str, str]:
+    """Map the stack's git and local packages to where they come from."""
+    sources = {}
+    for name, package in trial.variant.packages.items():
+        if is_git(package.wanted) or is_path(package.wanted):
+            sources[name] = without_credentials(package.wanted)
+    return sources
+
+
+def _conda(trial: Trial) -> dict[str, Package]:
+    """Return the stack's conda packages, pinned to their locked versions."""
+    listed = [package for package in trial.lock.conda if package.name in trial.variant.conda]
+    return {p.name: Package(name=p.name, wanted=f"=={p.version}") for p in listed}
+
+
+def _contents(trial: Trial) -> dict[str, str]:
+    """Map each package to its version or source. A framework's builds count as one package."""
+    versions = {name: pin.wanted.removeprefix("==") for name, pin in _conda(trial).items()}
+    versions |= {package.name: package.version for package in trial.lock.packages}
+    contents: dict[str, str] = {}
+    for name, version in (versions | _sources(trial)).items():
+        plain = plain_name(name)
+        text = version if name == plain else f"{name} {version}"
+        contents[plain] = f"{contents[plain]} and {text}" if plain in contents else text
+    return contents

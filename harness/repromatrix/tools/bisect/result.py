@@ -1,123 +1,124 @@
-"""The result of a search, and its report, in Markdown that is also readable in a terminal."""
+"""The result of a search, as JSON, and in Markdown that is also readable in a terminal."""
 
 import itertools
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from repromatrix.causes.tracebacks import without_paths
 from repromatrix.model import MEASURED, Layer
 from repromatrix.results.side_by_side import Differences
-from repromatrix.tools.bisect.algorithms import Side
-from repromatrix.tools.bisect.trials import Trial, outcome_of
+from repromatrix.tools.bisect.sides import SearchStep
+from repromatrix.tools.bisect.trials import Trial, TrialRunner
 from repromatrix.util.text import count, one_line
 
 _WIDTH = 100
 _LABEL_WIDTH = 44
 
+Row = tuple[str, str]  # a label and its text
+
 
 @dataclass(frozen=True)
-class SearchStep:
-    """Holds one trial, and the side of the change that it fell on."""
+class Blame:
+    """The packages that cause a change, and a sentence on how that is known."""
 
-    name: str  # the release, the day or the packages
-    trial: Trial
-    side: Side
-    numbers: str | None = None  # how the records differ, if that is the change
-
-    @property
-    def outcome(self) -> str:
-        return outcome_of(self.trial.result) + (", other numbers" if self.numbers else "")
-
-    @property
-    def evidence(self) -> str:
-        return self.numbers or self.trial.result.evidence or ""
+    packages: Sequence[str] = ()  # empty if it could not be told
+    note: str = ""
+    confirmed: bool | None = None  # by a run with mixed packages; None if there was none
+    is_elsewhere: bool = False  # neither the searched package, nor one that its release requires
 
 
 @dataclass
 class SearchResult:
-    """Collects results during a search, so that a search that stops early can report them."""
+    """Filled in during a search, so that one that stops early can report what it has."""
 
+    trials: TrialRunner
     headline: str = ""
     exit_status: int = 1
-    problem: str | None = None
-    steps: dict[Any, SearchStep] = field(default_factory=dict)  # shown in the order of their keys
-    change: tuple[SearchStep, SearchStep] | None = None
+    problem: str = ""
+    steps: dict[float, SearchStep] = field(default_factory=dict)  # by position
+    change: Sequence[SearchStep] = ()  # the last old step and the first new one
     packages: Differences = field(default_factory=dict)
-    blamed: list[str] = field(default_factory=list)  # shown to be enough for the change
-    confirmation: str = ""
+    blame: Blame = Blame()
     layer: Layer | None = None
     notes: list[str] = field(default_factory=list)
     settings: str = ""
-    runs: int = 0
-    logs: str | None = None
 
     def ordered(self) -> list[SearchStep]:
-        return [self.steps[key] for key in sorted(self.steps)]
+        return [self.steps[position] for position in sorted(self.steps)]
 
     def document(self) -> dict[str, Any]:
-        last_old, first_new = [step.name for step in self.change] if self.change else (None, None)
+        skipped = {s.name: _skip_reason(s.trial) for s in self.ordered() if s.side == "skip"}
         return {
-            "last_old": last_old,
-            "first_new": first_new,
-            "skipped": [step.name for step in self.ordered() if step.side == "skip"],
+            "last_old": self.change[0].name if self.change else None,
+            "first_new": self.change[1].name if self.change else None,
+            "skipped": list(skipped),
+            "skip_reasons": skipped,
             "packages": sorted(self.packages),
-            "blamed": self.blamed,
-            "runs": self.runs,
-            "layer": self.layer and self.layer.model_dump(),
+            "blamed": self.blame.packages,
+            "confirmed": self.blame.confirmed,
+            "runs": len(self.trials.tried),
+            "layer": self.layer.model_dump() if self.layer else None,
         }
 
+    def render(self, command: str) -> str:
+        """Text from the case goes in indented blocks, which Markdown leaves alone."""
+        steps = self.ordered()
+        ends, bug_report = [], []
+        for when, step in zip(("before", "after"), self.change, strict=False):
+            ends += [(step.trial.label, step.outcome), ("", step.evidence)]
+            bug_report.append((when, f"{step.trial.label}: {step.outcome}"))
+            bug_report.append(("", without_paths(step.evidence)))
+        moves = []
+        for name, (old, new) in self.packages.items():
+            moves.append((name, f"{old or 'absent'} -> {new or 'absent'}"))
+        blocks = [_prose(self.headline), _block([("", self.problem)]), _block(ends)]
+        blocks += _section("Packages that differ across the change:", moves)
+        if self.change:
+            blocks.append(_prose(self.blame.note))
+            bug_report += [
+                ("changed", ", ".join(map(" ".join, moves))),
+                ("checked", self.blame.note),
+            ]
+            if self.layer:
+                bug_report.append(("layer", self.layer.module or "the model itself"))
+            bug_report.append(("machine", _machine(self.change[1:])))
+        blocks += map(_prose, self.notes)
 
-def render(result: SearchResult, command: str) -> str:
-    """Write the report. Text from the case goes in indented blocks, which Markdown leaves alone."""
-    blocks = [_prose(result.headline), _block([("", result.problem or "")])]
-    ends = ([(step.trial.label, step.outcome), ("", step.evidence)] for step in result.change or ())
-    blocks.append(_block(itertools.chain(*ends)))
-    if result.packages:
-        rows = ((n, f"{a or 'absent'} -> {b or 'absent'}") for n, (a, b) in result.packages.items())
-        blocks += ["Packages that differ across the change:", _block(rows)]
-    blocks += map(_prose, [result.confirmation, *result.notes])
-    steps = result.ordered()
-    if tried := [(s.trial.label, s.outcome) for s in steps if s.side != "skip"]:
-        blocks += ["Tried:", _block(tried)]
-    if skipped := [step for step in steps if step.side == "skip"]:
-        blocks += ["Skipped:", _block(_skipped(steps))]
-    tally = count(result.runs, "environment") + (f", {len(skipped):,} skipped" * bool(skipped))
-    # The command and the folder stay on one line each, to be copied.
-    unwrapped = [("command", command), ("logs", result.logs)]
-    lines = [f"    {label:<9}{one_line(text)}" for label, text in unwrapped if text]
-    facts = _block([("cell", result.settings), ("machine", _machine(steps))], 9)
-    blocks += [f"The search ({tally}):", "\n".join(filter(None, (facts, *lines)))]
-    if result.change:
-        blocks += ["For a bug report:", _block(_for_a_bug_report(result, *result.change))]
-    return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def _for_a_bug_report(
-    result: SearchResult, old: SearchStep, new: SearchStep
-) -> Iterator[tuple[str, str]]:
-    """Yield what a maintainer asks first, with no path of this host."""
-    for label, step in (("before", old), ("after", new)):
-        yield label, f"{step.trial.label}: {step.outcome}"
-        yield "", without_paths(step.evidence)
-    moved = [f"{n} {a or 'absent'} -> {b or 'absent'}" for n, (a, b) in result.packages.items()]
-    yield "changed", ", ".join(moved)
-    yield "checked", result.confirmation
-    yield "layer", (result.layer.module or "the model itself") if result.layer else ""
-    yield "machine", _machine([new])
+        tried = [(step.trial.label, step.outcome) for step in steps if step.side != "skip"]
+        blocks += _section("Tried:", tried) + _section("Skipped:", _skipped(steps))
+        tally = count(len(self.trials.tried), "environment")
+        if skipped := len(steps) - len(tried):
+            tally += f", {skipped:,} skipped"
+        facts = _block([("cell", self.settings), ("machine", _machine(steps))], width=9)
+        # The command and the folder stay on one line each, to be copied.
+        facts += f"\n    command  {one_line(command)}"
+        if self.trials.logs.is_dir():
+            facts += f"\n    logs     {one_line(str(self.trials.logs))}"
+        blocks += [f"The search ({tally}):", facts, *_section("For a bug report:", bug_report)]
+        return "\n\n".join(filter(None, blocks))
 
 
-def _skipped(steps: Sequence[SearchStep]) -> Iterator[tuple[str, str]]:
-    """Yield a row for each run of consecutive steps that were skipped for the same reason."""
+def _skip_reason(trial: Trial) -> str:
+    if trial.lacks_wheel:
+        return "no-wheel"
+    return "not-installable" if trial.result.status == "unavailable" else "other-failure"
+
+
+def _skipped(steps: Sequence[SearchStep]) -> list[Row]:
+    """Return a row for each run of consecutive steps that were skipped for the same reason."""
+    rows = []
     for (side, outcome, evidence), alike in itertools.groupby(
         steps, lambda step: (step.side, step.outcome, step.evidence)
     ):
         if side == "skip":
-            first, *others = alike
-            names = [first.trial.label, *(step.name for step in others)]
+            names = [next(alike).trial.label, *(step.name for step in alike)]
             label = ", ".join(names) if len(names) < 4 else f"{names[0]} to {names[-1]}"
-            yield label, textwrap.shorten(f"{outcome}: {evidence}", 300, placeholder=" ...")
+            rows.append(
+                (label, textwrap.shorten(f"{outcome}: {evidence}", 300, placeholder=" ..."))
+            )
+    return rows
 
 
 def _machine(steps: Sequence[SearchStep]) -> str:
@@ -133,14 +134,22 @@ def _prose(text: str) -> str:
     return textwrap.fill(one_line(text), _WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
-def _block(rows: Iterable[tuple[str, str]], width: int = 0) -> str:
+def _section(heading: str, rows: list[Row]) -> list[str]:
+    return [heading, _block(rows)] if rows else []
+
+
+def _block(rows: Iterable[Row], width: int = 0) -> str:
+    """Lay out the rows that have a text in two columns. A long label gets its own line."""
     kept = [(one_line(label), one_line(text)) for label, text in rows if text]
-    width = max([width, *(len(label) + 2 for label, _ in kept if 0 < len(label) <= _LABEL_WIDTH)])
+    for label, _ in kept:
+        if 0 < len(label) <= _LABEL_WIDTH:
+            width = max(width, len(label) + 2)
     lines = []
     for label, text in kept:
         if len(label) > _LABEL_WIDTH:
             lines += textwrap.wrap(label, _WIDTH - 4, break_on_hyphens=False)
             label = ""
-        wrapped = textwrap.wrap(text, _WIDTH - 4 - width, break_on_hyphens=False)
-        lines += [f"{'' if n else label:<{width}}{line}" for n, line in enumerate(wrapped)]
+        for line in textwrap.wrap(text, _WIDTH - 4 - width, break_on_hyphens=False):
+            lines.append(label.ljust(width) + line)
+            label = ""
     return textwrap.indent("\n".join(lines), "    ")

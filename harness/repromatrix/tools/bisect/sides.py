@@ -1,140 +1,164 @@
-"""Deciding whether a trial has the old outcome or the new one, or must be skipped."""
+"""Deciding whether a trial has the old outcome or the new one, or must be skipped.
+
+A trial that passes has changed if it fails any check of `results.checks` against the start.
+"""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from repromatrix.compare.controls import PLAIN, compare_records, next_control
 from repromatrix.compare.judge import TraceJudge
-from repromatrix.compare.records import series_errors
-from repromatrix.model import Case, Control, Divergence, Result
+from repromatrix.model import Control, Divergence, Result
+from repromatrix.results.checks import checks_of, failed
 from repromatrix.store.records import Records, read_stored
 from repromatrix.tools.bisect.algorithms import Side
-from repromatrix.tools.bisect.result import SearchStep
-from repromatrix.tools.bisect.trials import FlakyError, Trial, TrialRunner
+from repromatrix.tools.bisect.trials import CellRunner, FlakyError, Trial
 
 _MOST_WOBBLE = 0.1  # of a named result; in more, a search would miss the change that it seeks
+
+
+@dataclass(frozen=True)
+class SearchStep:
+    """One trial, and the side of the change that it fell on."""
+
+    name: str  # the release, the day or the packages
+    trial: Trial
+    side: Side
+    difference: str | None = None  # how it differs from the start, where both pass
+
+    @property
+    def outcome(self) -> str:
+        return f"{self.trial.outcome}, other numbers" if self.difference else self.trial.outcome
+
+    @property
+    def evidence(self) -> str:
+        return self.difference or self.trial.evidence
 
 
 class SideClassifier:
     """Compares each trial with the one at which the search started."""
 
-    def __init__(self, trials: TrialRunner, start: Trial, case: Case) -> None:
-        self._trials, self.start, self._case = trials, start, case
-        self._with_controls = start.result
+    def __init__(self, cell: CellRunner, start: Trial) -> None:
+        self._trials, self._case, self.start = cell.trials, cell.spec.case, start
+        self._reference = start.result  # with the control runs so far
+        self._traces = TraceJudge(Path())
         self._traces_are_repeatable = False
-        self._traces = TraceJudge(Path())  # a trial's paths are absolute
-
-    def any_change(self, trial: Trial) -> Side:
-        """Classify a trial in a search with one end, where any difference is a change."""
-        if trial.result.status == "unavailable":
-            return "skip"
-        ours, start = trial.result, self.start.result
-        if _outcome(ours) != _outcome(start) or _changed_tests(start, ours):
-            return "changed"
-        return "changed" if self._record_difference(trial) else "same"
-
-    def towards(self, end: Trial, trial: Trial) -> Side:
-        """Classify a trial between two ends. One that fails in a third way is skipped."""
-        ours, start = trial.result, self.start.result
-        if watched := _changed_tests(start, end.result):
-            if _statuses(ours).keys() >= watched:
-                return "changed" if _changed_tests(start, ours) & watched else "same"
-            return "skip"
-        if ours.status != "pass" and _outcome(ours) not in (_outcome(start), _outcome(end.result)):
-            return "skip"
-        if _outcome(start) == _outcome(end.result):
-            side = self.any_change(trial)
-            # A record that moves between the ends, and back, is not the change that is sought.
-            if side == "changed" and (sought := self._moved_records(end)):
-                moved = self._moved_records(trial)
-                return "same" if moved and not moved & sought else side
-            return side
-        return "same" if _outcome(ours) == _outcome(start) else "changed"
 
     def step(self, name: str, trial: Trial, end: Trial | None = None) -> SearchStep:
-        side = self.towards(end, trial) if end else self.any_change(trial)
-        numbers = self._record_difference(trial) if side == "changed" else None
-        return SearchStep(name, trial, side, numbers)
+        side = self.side_of(trial, end)
+        return SearchStep(name, trial, side, self._difference(trial) if side == "changed" else None)
 
-    def _moved_records(self, trial: Trial) -> set[str]:
-        """Name the records that are past tolerance, if all of them can be compared."""
-        if trial.result.status != "pass":
-            return set()
-        sides = _records(trial.result), _records(self._with_controls)
-        if compare_records(self._case, *sides).verdict != "diverged":
-            return set()
-        errors = series_errors(*sides, self._case.tolerance, self._case.ignore)
-        return {error.label for error in errors if error.steps["past"].any()}
+    def side_of(self, trial: Trial, end: Trial | None = None) -> Side:
+        """Any difference is a change. Given the other `end`, only the one that it shows is."""
+        start = self.start
+        if trial.result.status == "unavailable":
+            return "skip"
+        if end and (sought := _changed_tests(start, end)):
+            if not sought <= _test_statuses(trial).keys():
+                return "skip"
+            return "changed" if sought & _changed_tests(start, trial) else "same"
+        if end and not trial.passed and trial.outcome not in (start.outcome, end.outcome):
+            return "skip"
+        if trial.outcome != start.outcome:
+            return "changed"
+        if end and end.outcome != start.outcome:
+            return "same"
+        if _changed_tests(start, trial):
+            return "changed"
+        if self._difference(trial) is None:
+            return "same"
+        if end:
+            # A record that moves between the ends, and back, is not the change that is sought.
+            sought, moved = self._moved(end), self._moved(trial)
+            if sought and moved and sought.isdisjoint(moved):
+                return "same"
+        return "changed"
 
-    def _record_difference(self, trial: Trial) -> str | None:
-        """Describe how a passing trial's records differ from the start's, if they do."""
-        if not trial.result.status == self.start.result.status == "pass":
+    def _moved(self, trial: Trial) -> set[str]:
+        """Name the records that are past tolerance. Of "stdout: loss", the record is stdout."""
+        found = compare_records(self._case, _records(trial.result), _records(self._reference))
+        if found.verdict == "incomparable":
+            return set()
+        names = set()
+        for check in failed(checks_of(trial.result, found)):
+            names |= {name.partition(": ")[0] for name in check.extents}
+        return names
+
+    def _difference(self, trial: Trial) -> str | None:
+        """Describe how a passing trial differs from the start, if noise does not explain it."""
+        if not (trial.passed and self.start.passed) or trial.result is self.start.result:
             return None
-        if trial.result is self.start.result:
+        differences = self._differences(trial.result)
+        if not differences:
             return None
-        each = self._differences(trial.result)
-        while any(each) and self._run_a_control(any(d and d.is_close for d in each)):
-            each = self._differences(trial.result)
-        found = next(filter(None, each), None)
-        if found and not all(each):
-            raise _differs_from_itself(trial, f"only in some repeats, {found.detail}")
-        if found and found.layer and not self._traces_are_repeatable:
-            again = self._trials.again(self.start).result
-            if difference := self._differences(again)[0]:
-                raise _differs_from_itself(self.start, difference.detail)
+        if self._run_a_control(any(found.is_close for found, _ in differences)):
+            return self._difference(trial)
+        found, evidence = differences[0]
+        if len(differences) < _repeats(trial.result):
+            _stop_as_unrepeatable(trial, f"only in some repeats, {evidence}")
+        if found.layer and not self._traces_are_repeatable:
+            assert self.start.spec
+            if own := self._differences(self._trials.run(self.start.spec, again=True).result):
+                _stop_as_unrepeatable(self.start, own[0][1])
             self._traces_are_repeatable = True
-        return found.detail if found else None
+        return evidence
 
-    def _run_a_control(self, is_close: bool) -> bool:
-        """Learn more of the start's noise, for which no release is to blame, if there is more."""
-        start = self._with_controls
-        speed = start.records and next_control(self._case, start, _records(start), is_close)
-        if not speed:
-            return False
-        result = self._trials.control(self.start, speed)
-        passed = result.status == "pass" and bool(result.records)
-        if speed == PLAIN and not passed:
-            raise _differs_from_itself(self.start, f"it passed, and then gave {result.evidence}")
-        if speed == PLAIN:
-            sides = _records(result).named(), _records(start).named().without_wobble()
-            wobble = compare_records(self._case, *sides)
-            if wobble.differs and (wobble.rel_l2 or math.inf) > _MOST_WOBBLE:
-                raise _differs_from_itself(self.start, wobble.detail)
-        control = Control(speed=speed, records=result.records[0] if passed else None)
-        self._with_controls = start.model_copy(update={"controls": (*start.controls, control)})
-        return True
-
-    def _differences(self, ours: Result) -> list[Divergence | None]:
-        """Compare each repeat with the start's repeat of the same seed. None is no difference."""
-        start, each = self._with_controls, []
-        for n in range(len(ours.records or ours.traces) or 1):
+    def _differences(self, ours: Result) -> list[tuple[Divergence, str]]:
+        """List the repeats that fail a check against the start's repeat of the same seed."""
+        start, differences = self._reference, []
+        for n in range(_repeats(ours)):
             found = compare_records(self._case, _records(ours, n), _records(start, n))
             traced = self._traces.judge(found, ours, start, self._case.tolerance, n, n)
             # Traces that cannot be compared are no change; the report says what was not seen.
-            found = traced if traced.verdict == "diverged" else found
-            each.append(found if found.differs else None)
-        return each
+            if traced.verdict == "diverged":
+                found = traced
+            if checks := failed(checks_of(ours, found)):
+                differences.append((found, checks[0].evidence))
+        return differences
+
+    def _run_a_control(self, is_close: bool) -> bool:
+        """Measure more of the start's own noise. Return False if it is known well enough."""
+        start = self._reference
+        if not start.records:
+            return False
+        speed = next_control(self._case, start, _records(start), is_close)
+        if not speed:
+            return False
+        assert self.start.spec
+        trial = self._trials.run(self.start.spec.as_control(speed, start.seconds or 0), again=True)
+        records = trial.result.records[0] if trial.passed and trial.result.records else None
+        if speed == PLAIN:
+            if not records:
+                _stop_as_unrepeatable(self.start, f"it passed, and then gave {trial.evidence}")
+            steady = _records(start).named().without_wobble()
+            wobble = compare_records(self._case, _records(trial.result).named(), steady)
+            if wobble.differs and (wobble.rel_l2 or math.inf) > _MOST_WOBBLE:
+                _stop_as_unrepeatable(self.start, wobble.detail)
+        controls = (*start.controls, Control(speed=speed, records=records))
+        self._reference = start.model_copy(update={"controls": controls})
+        return True
 
 
-def _differs_from_itself(trial: Trial, how: str | None) -> FlakyError:
-    return FlakyError(
+def _stop_as_unrepeatable(trial: Trial, how: str | None) -> NoReturn:
+    raise FlakyError(
         f"{trial.label} differs from itself: {how}. Seed the case, or raise its tolerance."
     )
 
 
+def _repeats(result: Result) -> int:
+    return len(result.records or result.traces) or 1
+
+
 def _records(result: Result, repeat: int = 0) -> Records:
-    return read_stored(Path(), result, repeat)  # a trial's paths are absolute
+    return read_stored(Path(), result, repeat)
 
 
-def _outcome(result: Result) -> tuple[str | None, ...]:
-    """Return status and cause, plus the exception's class to tell `unknown` failures apart."""
-    return result.status, result.cause, result.exception if result.cause == "unknown" else None
+def _test_statuses(trial: Trial) -> dict[str, str]:
+    return {test.id: test.status for test in trial.result.tests if test.status != "skip"}
 
 
-def _statuses(result: Result) -> dict[str, str]:
-    return {test.id: test.status for test in result.tests if test.status != "skip"}
-
-
-def _changed_tests(first: Result, second: Result) -> set[str]:
-    before, after = _statuses(first), _statuses(second)
+def _changed_tests(first: Trial, second: Trial) -> set[str]:
+    before, after = _test_statuses(first), _test_statuses(second)
     return {test for test in before.keys() & after.keys() if before[test] != after[test]}

@@ -1,30 +1,20 @@
 """What a failure says about the versions to try next."""
 
 import ast
+import contextlib
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from repromatrix.causes.tracebacks import Frame, last_traceback, missing_module
 from repromatrix.packages.modules import is_from_python_2, providers_of, was_in_python_3
 from repromatrix.tools.bisect.trials import Trial
-from repromatrix.tools.find.calendar import PYTHON
 
-DeadEnd = Literal[
-    "needs-data",
-    "needs-arguments",
-    "needs-network",
-    "needs-gpu",
-    "needs-python-2",
-    "unknown-module",
-    "timeout",
-    "out-of-memory",
-]
+PYTHON = "python"
 
-_DEAD_END_OF_CAUSE: dict[str | None, DeadEnd] = {
+_DEAD_END_OF_CAUSE: dict[str | None, str] = {
     "no-gpu": "needs-gpu",
     "hang": "timeout",
     "host-oom": "out-of-memory",
@@ -47,22 +37,20 @@ _API_ERRORS = ("ImportError", "ModuleNotFoundError", "AttributeError", "TypeErro
 
 
 @dataclass(frozen=True)
-class Diagnosis:
-    """Holds what one failure shows."""
-
+class FailureClues:
     progress: tuple[int, ...]  # larger when the script got further
     signature: object  # equal for two failures that are the same
     suspects: tuple[str, ...] = ()  # installed packages, or `python`
     missing: str | None = None  # a known package that is not installed
-    dead_end: DeadEnd | None = None  # something that no version would mend
+    dead_end: str | None = None  # what no version would mend; docs/find.md lists the reasons
     may_be_a_bug: bool = False  # nothing in it speaks of an API or an installation
     is_raised_by_user: bool = False
 
 
-def diagnose(trial: Trial, folder: Path) -> Diagnosis:
-    result, evidence = trial.result, trial.result.evidence or ""
-    if trial.lock is None or result.status == "unavailable":
-        return Diagnosis((-1,), "unavailable")
+def read_clues(trial: Trial, folder: Path) -> FailureClues:
+    result, evidence = trial.result, trial.evidence
+    if result.status == "unavailable":
+        return FailureClues((-1,), "unavailable")
     frames = last_traceback(trial.log)
     own = [frame for frame in frames if frame.is_users]
     passed = sum(test.status == "pass" for test in result.tests)
@@ -71,11 +59,11 @@ def diagnose(trial: Trial, folder: Path) -> Diagnosis:
 
     absent = missing_module(evidence)
     providers = providers_of(absent or "")
-    is_missing = providers and installed.keys().isdisjoint(providers)
-    modules = [*_MODULE.findall(evidence), *(frame.module or "" for frame in frames)]
+    is_missing = bool(providers) and installed.keys().isdisjoint(providers)
+    modules = _MODULE.findall(evidence) + [frame.module for frame in frames if frame.module]
     suspects = _packages(modules, installed) or _packages(_used_at(own, folder), installed)
     innermost = Path(frames[-1].file).name if frames else None
-    return Diagnosis(
+    return FailureClues(
         progress,
         (progress, result.exception or result.cause, innermost, _QUOTED.findall(evidence)[:1]),
         suspects,
@@ -86,8 +74,8 @@ def diagnose(trial: Trial, folder: Path) -> Diagnosis:
     )
 
 
-def _dead_end(trial: Trial, frames: Sequence[Frame], absent: str | None) -> DeadEnd | None:
-    result, evidence = trial.result, trial.result.evidence or ""
+def _dead_end(trial: Trial, frames: Sequence[Frame], absent: str | None) -> str | None:
+    result, evidence = trial.result, trial.evidence
     if result.cause in _DEAD_END_OF_CAUSE:
         return _DEAD_END_OF_CAUSE[result.cause]
     if _NETWORK.search(evidence):
@@ -121,7 +109,10 @@ def _packages(modules: Sequence[str], installed: dict[str, str]) -> tuple[str, .
     for module in modules:
         same_name = module.partition(".")[0].lower().replace("_", "-")
         candidates = [PYTHON] if _is_pythons(module) else [*providers_of(module), same_name]
-        names += [name for name in candidates if name in installed][:1]
+        for name in candidates:
+            if name in installed:
+                names.append(name)
+                break
     return tuple(dict.fromkeys(names))
 
 
@@ -129,21 +120,18 @@ def _used_at(frames: Sequence[Frame], folder: Path) -> list[str]:
     """List the modules whose names the failing line uses, for a wrong call has no frame there."""
     if not frames:
         return []
-    words = set(re.findall(r"\w+", frames[-1].code))
-    # The cell ran in a copy of the folder, so only the end of the path is the same.
-    parts = Path(frames[-1].file).parts
-    files = (folder.joinpath(*parts[start:]) for start in range(1, len(parts)))
-    source = next((file for file in (folder / frames[-1].file, *files) if file.is_file()), None)
-    return [module for name, module in _imported_names(source) if name in words] if source else []
-
-
-def _imported_names(source: Path) -> Iterator[tuple[str, str]]:
-    try:
-        tree = ast.parse(source.read_bytes())
-    except (SyntaxError, ValueError):
-        return
-    for node in ast.walk(tree):
+    words, modules = re.findall(r"\w+", frames[-1].code), []
+    for node in ast.walk(_parse(Path(frames[-1].file), folder)):
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             for alias in node.names:
-                module = getattr(node, "module", None) or alias.name
-                yield alias.asname or alias.name.partition(".")[0], module
+                if (alias.asname or alias.name.partition(".")[0]) in words:
+                    modules.append(getattr(node, "module", None) or alias.name)
+    return modules
+
+
+def _parse(file: Path, folder: Path) -> ast.Module:
+    # The cell ran in a copy of the folder, so only the end of the path is the same.
+    for start in range(len(file.parts)):
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            return ast.parse(folder.joinpath(*file.parts[start:]).read_bytes())
+    return ast.parse("")

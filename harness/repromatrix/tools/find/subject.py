@@ -38,7 +38,7 @@ ANY = "any"
 
 @dataclass(frozen=True)
 class Subject:
-    """Holds the cell to run. Its variant names packages, but no Python and no day."""
+    """The cell to run. Its variant names packages, but no Python and no day."""
 
     spec: CellSpec
     pythons: SpecifierSet
@@ -58,7 +58,8 @@ def script_subject(
     here, path = Path.cwd(), Path(os.path.abspath(script))
     folder = here if path.is_relative_to(here) else path.parent
     is_suite = bool(unrun_tests(script))
-    command = ("python", *["-m", "pytest"] * is_suite, os.path.relpath(path, folder), *arguments)
+    program = ("python", "-m", "pytest") if is_suite else ("python",)
+    command = (*program, os.path.relpath(path, folder), *arguments)
     case = Case(name=case_name(script), command=command, is_pytest=is_suite)
 
     header = table(read_script_header(script))
@@ -68,13 +69,13 @@ def script_subject(
     lines = [str(r) for r in declared if not r.url or applies(r, python)] + origins.lines
     # Before 3.0, Matplotlib fails where there is no display.
     variant = Variant(stack="find", cuda=_cuda(origins.cudas, target), env={"MPLBACKEND": "Agg"})
-    variant = _with_lines(variant, folder, lines, requirements)
+    variant = _with_requirements(variant, folder, lines, requirements)
     spec = CellSpec(
         cell_id=case.name,
         label=case.name,
         case=case,
         params={},
-        variant=_completed(variant, folder, imported_modules(script)),
+        variant=_with_imports(variant, folder, imported_modules(script)),
         target=target,
         environment=None,
         files=FileSnapshot.take(folder, harness_files(results), set()),
@@ -98,25 +99,27 @@ def case_subject(
         advice = suggest(name, matrix.plan.cases)
         raise UsageError(f"There is no script and no case '{name}'. {advice}")
     cells = cells_of_case(matrix, name, where)
-    cell = next((cell for cell in cells if not refusal(matrix.plan, cell)), None)
-    if cell is None:
+    runnable = [cell for cell in cells if not refusal(matrix.plan, cell)]
+    if not runnable:
         raise HarnessError(f"No cell of {name} can run here: {refusal(matrix.plan, cells[0])}")
+    cell = runnable[0]
     backend = backend_for_cells(backend, matrix, [cell])
     spec = SpecFactory(matrix, [cell], results).make(cell, None, backend)
 
-    freed = {
-        name: p if is_git(p.wanted) or is_path(p.wanted) else p.model_copy(update={"wanted": ANY})
-        for name, p in spec.variant.packages.items()
-    }
+    freed = dict(spec.variant.packages)
+    for key, package in freed.items():
+        if not (is_git(package.wanted) or is_path(package.wanted)):
+            freed[key] = package.model_copy(update={"wanted": ANY})
     unset = dict.fromkeys(("python", "as_of", "resolution", "interpreter", "image"))
     variant = variant_with(spec.variant, packages=freed, **unset)
     modules: set[str] = set()
     if not spec.variant.is_built and (position := script_position(spec.case.command)):
         script = matrix.folder / spec.case.command[position]
-        modules = imported_modules(script) if script.is_file() else set()
+        if script.is_file():
+            modules = imported_modules(script)
     case = spec.case.model_copy(update={"command": (*spec.case.command, *arguments)})
-    variant = _with_lines(variant, matrix.folder, [], requirements)
-    variant = _completed(variant, matrix.folder, modules)
+    variant = _with_requirements(variant, matrix.folder, [], requirements)
+    variant = _with_imports(variant, matrix.folder, modules)
     return Subject(replace(spec, case=case, variant=variant), SpecifierSet())
 
 
@@ -126,7 +129,9 @@ def _cuda(named: Collection[str], target: Target) -> str | None:
     return max(suited or named, default=None)
 
 
-def _with_lines(variant: Variant, folder: Path, lines: list[str], given: Path | None) -> Variant:
+def _with_requirements(
+    variant: Variant, folder: Path, lines: list[str], given: Path | None
+) -> Variant:
     """Join the stack's requirements file, these lines and `--requirements`, so that all hold."""
     if given and not given.is_file():
         raise UsageError(f"--requirements {given}: there is no such file.")
@@ -136,12 +141,11 @@ def _with_lines(variant: Variant, folder: Path, lines: list[str], given: Path | 
     if not lines and len(files) < 2:
         name = os.path.relpath(files[0], folder) if files else None
         return variant_with(variant, requirements=name)
-    for file in files:
-        if is_yaml(file):
-            raise UsageError(
-                f"{os.path.relpath(file)}: a conda file cannot be joined with other requirements. "
-                "Put them all in its 'pip:' part."
-            )
+    if conda_files := [file for file in files if is_yaml(file)]:
+        raise UsageError(
+            f"{os.path.relpath(conda_files[0])}: a conda file cannot be joined with other "
+            "requirements. Put them all in its 'pip:' part."
+        )
     text = "\n".join([*lines, *(f"-r {file}" for file in files)])
     joined = own_dir() / "bisect" / f"{digest(text)}.txt"
     write_durably(joined, text.encode())
@@ -149,12 +153,13 @@ def _with_lines(variant: Variant, folder: Path, lines: list[str], given: Path | 
     return variant_with(variant, requirements=str(joined))
 
 
-def _completed(variant: Variant, folder: Path, modules: Iterable[str]) -> Variant:
+def _with_imports(variant: Variant, folder: Path, modules: Iterable[str]) -> Variant:
     """Add a package for each known module that nothing provides."""
     request = request_of(variant, folder, with_pytest=False)
     named = {*map(name_of, request.requirements), *request.conda_names(), *request.source_names()}
     named |= set(map(plain_name, named))
     added, _ = packages_for(modules, named)
-    added += [other for name in added for other in also_needed_by(name) if other not in named]
+    for name in list(added):
+        added += [other for other in also_needed_by(name) if other not in named]
     packages = {name: Package(name=name, wanted=ANY) for name in added}
     return variant_with(variant, packages=packages | variant.packages)
