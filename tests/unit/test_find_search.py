@@ -83,9 +83,9 @@ def test_a_window_between_too_old_and_too_new_is_found():
 
 def test_one_package_may_have_to_be_much_older_than_the_other():
     def script(a, b):
-        if b < 8:
-            return fails_at(1, "b")
-        return fails_at(2, "a") if a > 7 else None
+        if a > 7:
+            return fails_at(1, "a")
+        return fails_at(2, "a") if b < 8 else None
 
     assert search(script)[0] == {"a": "7.0", "b": "12.0"}
 

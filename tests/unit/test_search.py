@@ -59,7 +59,7 @@ def test_a_long_run_of_skips_away_from_the_change_is_stepped_over():
 @given(st.lists(st.sampled_from(["same", "changed", "skip"]), max_size=60))
 def test_any_history_gives_a_real_change(middle):
     sides = ["same", *middle, "changed"]
-    same, changed = narrow(0, len(sides) - 1, sides.__getitem__)
+    same, changed = narrow(0, len(sides) - 1, sides.__getitem__, halfway)
     assert sides[same : changed + 1] == ["same", *["skip"] * (changed - same - 1), "changed"]
 
 
