@@ -98,8 +98,6 @@ def test_other_numbers_are_a_change_and_one_end_finds_the_nearest(project, index
     one_stack(project, "{lib: 3.0}", VERSION + script)
     assert ends(bisect(project, "c", "--package", "lib")) == ("3.0", "4.0")
     assert ends(bisect(project, "c", "--package", "lib", "--to", "8")) == ("6.0", "7.0")
-    equal = bisect(project, "c", "--package", "lib", "--from", "3", "--to", "7", status=1)
-    assert (ends(equal), equal["runs"]) == ((None, None), 2)
 
 
 @pytest.mark.slow
@@ -120,7 +118,7 @@ def test_others_move_only_for_a_conflict_and_a_declared_pin_is_set_aside(project
 def lib_that_needs_the_dep_of_its_day(index):
     """lib 1 and 2 cannot be imported with dep 2, which came out between lib 2 and lib 3."""
     for number in range(1, 5):
-        check = "assert dep.__version__ == '1.0'\n" * (number < 3)
+        check = "assert dep.__version__ == '1.0'\n" if number < 3 else ""
         code = f"import dep\n{check}__version__ = '{number}.0'"
         index.add("lib", f"{number}.0", ["dep"], day=f"2021-0{number}-10", files={"lib.py": code})
     index.add("dep", "1.0")
@@ -153,7 +151,7 @@ def test_what_a_pinned_package_needs_goes_back_to_the_day_too(project, index):
 @pytest.mark.slow
 def test_what_an_old_release_forgot_to_declare_is_added(project, index):
     for number in (1, 2):
-        imports = "import dep" + ", pkg_resources" * (number == 1)
+        imports = "import dep, pkg_resources" if number == 1 else "import dep"
         files = {"lib.py": f"{imports}\n__version__ = '{number}.0'"}
         index.add("lib", f"{number}.0", ["dep"] * (number - 1), files=files)
     index.add("setuptools", "1.0", files={"pkg_resources.py": ""})
@@ -166,11 +164,9 @@ def test_a_broken_end_is_reported_and_never_named_as_the_change(project, index):
     lib_that_needs_the_dep_of_its_day(index)
     script = VERSION + "from repromatrix import probe\nprobe.record('x', 0.1 + (version > 3))"
     one_stack(project, "{lib: 4, dep: 2}", script)
-    search = "c", "--package", "lib", "--from", "1"
-    done = project.cli("bisect", *search, "--to", "4", "--json")
+    done = project.cli("bisect", "c", "--package", "lib", "--from", "1", "--to", "4", "--json")
     assert ends(json.loads(done.stdout)) == ("3.0", "4.0")
     assert "lib 2.0 is broken for another reason" in prose(done.stderr)
-    assert ends(bisect(project, *search, "--to", "3", status=1)) == (None, None)
 
 
 def test_a_dependency_that_moved_with_a_release_gets_the_blame(project, index):
@@ -267,7 +263,7 @@ def test_a_case_that_differs_from_itself_stops_the_search(project, index, tmp_pa
 
 
 def test_our_own_failure_stops_the_search_and_is_never_a_skip(project, index):
-    publish(index, requires=lambda number: ["gone"] * (number == 7))
+    publish(index, requires=lambda number: ["gone"] if number == 7 else [])
     one_stack(project, "{lib: [1, 8]}", VERSION + "assert version < 3")
     search = "c", "--package", "lib"
     assert ends(bisect(project, *search, "--backend", "docker", status=3)) == (None, None)

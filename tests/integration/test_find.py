@@ -25,7 +25,7 @@ def found(project, script, *arguments, status=0):
 
 
 def test_the_newest_that_works_is_found_and_only_its_blocker_is_held_back(project, index):
-    publish(index, "scikit-learn", lambda n: "old = 1" * (n < 4), module="sklearn")
+    publish(index, "scikit-learn", lambda n: "old = 1" if n < 4 else "", module="sklearn")
     files = {"sklearn/__init__.py": "old = 1"}
     index.add("scikit-learn", "3.1", day="2025-06-01", files=files)  # long after 4.0
     publish(index, "pandas", lambda n: "import six")  # which it does not declare
@@ -42,7 +42,7 @@ def test_the_newest_that_works_is_found_and_only_its_blocker_is_held_back(projec
 
 
 def test_a_window_between_too_old_and_too_new_is_found_for_a_case(project, index):
-    publish(index, "lib", lambda n: "new = 1\n" * (n >= 2) + "old = 1" * (n <= 2))
+    publish(index, "lib", lambda n: "if number >= 2: new = 1\nif number <= 2: old = 1")
     project.write("c.py", "import lib\nlib.new\nlib.old")
     project.matrix("stacks: {s: {packages: {lib: 6}}}\ncases: {c: {run: c.py}}")
     answer = project.json("find", "c", "--backend", "local")
@@ -63,8 +63,7 @@ def test_a_plain_bug_costs_four_environments(project, index):
 
 def test_a_guessed_name_is_never_installed_unless_it_is_asked_for(project, index):
     publish(index, "helpers", last=2)
-    said = find(project, "import helpers", status=1).stdout
-    assert "a guessed name is never installed" in " ".join(said.replace("#", "").split())
+    assert found(project, "import helpers", status=1)["blockers"][0]["reason"] == "unknown-module"
     assert index.bytes_served == 0
     project.write("more.txt", "helpers<2")
     answer = found(project, "import helpers", "--requirements", "more.txt")

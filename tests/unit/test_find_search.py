@@ -7,9 +7,9 @@ from repromatrix.environments.lock import IndexPackage, LockedEnvironment
 from repromatrix.model import Result
 from repromatrix.packages.releases import Release
 from repromatrix.tools.bisect.trials import Trial
-from repromatrix.tools.find.attempts import DayTrial
+from repromatrix.tools.find.days import DayTrial
 from repromatrix.tools.find.failures import FailureClues
-from repromatrix.tools.find.search import MOST_RUNS, USUAL_RUNS, VersionSearch
+from repromatrix.tools.find.search import MOST_RUNS, USUAL_RUNS, FindResult, VersionSearch
 
 
 class Runner:
@@ -100,6 +100,18 @@ def test_a_plain_bug_costs_four_runs_and_a_dead_end_one():
     assert search(lambda a, b: bug) == (None, [("fails-everywhere", None, None)], 4)
     no_data = fails_at(1, dead_end="needs-data")
     assert search(lambda a, b: no_data) == (None, [("needs-data", None, None)], 1)
+
+
+def test_with_no_answer_the_requirements_file_has_only_comments():
+    runner = Runner(lambda a, b: fails_at(1, dead_end="needs-data"))
+    result = FindResult(runner, *VersionSearch(runner).run())
+    assert result.render("old.py", ["A remark."], "Tried 1 environment.").splitlines() == [
+        "# No versions were found on which old.py passes.",
+        "# It needs a file that is not there. Provide that, and search again.",
+        "#     fail unknown",
+        "# A remark.",
+        "# Tried 1 environment.",
+    ]
 
 
 def test_a_script_that_fails_in_ever_new_ways_is_given_up():

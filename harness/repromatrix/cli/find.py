@@ -1,6 +1,5 @@
 """`find`: search for a Python and versions on which a script passes."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -25,7 +24,7 @@ from repromatrix.matrix.scripts import is_python
 from repromatrix.model import Target
 from repromatrix.predict.rules import Hardware
 from repromatrix.tools.bisect.trials import CellRunner
-from repromatrix.tools.find.attempts import DayRunner
+from repromatrix.tools.find.days import DayRunner
 from repromatrix.tools.find.search import FindResult, VersionSearch
 from repromatrix.tools.find.subject import case_subject, script_subject
 from repromatrix.util.text import count, one_line
@@ -60,18 +59,20 @@ def command(
 ) -> None:
     """Search for a Python and versions on which a script passes, and print them as requirements."""
     hardware, store = _hardware(gpu, driver), open_store(file, results)
-    given = (arguments or [], requirements)
     if Path(name).is_file() or is_python(name) or not file.exists():
-        subject = script_subject(Path(name), *given, _target(hardware), store.root, backend.value)
+        subject = script_subject(
+            Path(name), requirements, _target(hardware), store.root, backend.value
+        )
     else:
         matrix, _ = open_matrix(file)
-        subject = case_subject(matrix, name, where or [], *given, store.root, backend.value)
-    spec = subject.spec
-    if timeout:
-        spec = replace(spec, case=spec.case.model_copy(update={"timeout": timeout}))
+        subject = case_subject(matrix, name, where or [], requirements, store.root, backend.value)
+    case = subject.spec.case
+    spec = subject.spec.with_case(
+        command=(*case.command, *(arguments or [])), timeout=timeout or case.timeout
+    )
 
     with running_trials(store) as trials:
-        cell = CellRunner(trials, spec, spec.case.is_pytest, {})
+        cell = CellRunner(trials, spec, case.is_pytest, {})
         runner = DayRunner(cell, subject.pythons, hardware)
         best, blockers = VersionSearch(runner).run()
     found = FindResult(runner, best, blockers)

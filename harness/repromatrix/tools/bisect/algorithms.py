@@ -86,6 +86,12 @@ def smallest_set(items: Sequence[T], changes: Callable[[frozenset[T]], bool]) ->
         length = narrow(0, len(rest), side_of, halfway)[1]
         needed, rest = needed | {rest[length - 1]}, rest[: length - 1]
     # A mixture that failed for an unrelated reason may have added an item that is not needed.
-    while spare := [i for i in items if i in needed and len(needed) > 1 and changes(needed - {i})]:
-        needed -= {spare[0]}
-    return [item for item in items if item in needed]
+    return _without_spares([item for item in items if item in needed], changes)
+
+
+def _without_spares(items: list[T], changes: Callable[[frozenset[T]], bool]) -> list[T]:
+    for spare in items:
+        rest = [item for item in items if item != spare]
+        if rest and changes(frozenset(rest)):
+            return _without_spares(rest, changes)
+    return items

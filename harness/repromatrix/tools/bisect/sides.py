@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from repromatrix.compare.controls import PLAIN, compare_records, next_control
+from repromatrix.compare.comparer import PLAIN, compare_records, next_control
 from repromatrix.compare.judge import TraceJudge
 from repromatrix.model import Control, Divergence, Result
 from repromatrix.results.checks import checks_of, failed

@@ -26,8 +26,7 @@ from repromatrix.causes.rules import rule_book
 from repromatrix.errors import ReproMatrixError, UsageError
 from repromatrix.hardware import gpus
 from repromatrix.model import Cause, Prediction
-from repromatrix.packages.framework_index import BuildIndex
-from repromatrix.packages.frameworks import framework_of, frameworks, plain_name
+from repromatrix.packages.frameworks import BuildIndex, framework_of, frameworks, plain_name
 from repromatrix.predict.rules import Hardware, driver_too_old
 from repromatrix.tools.check.wheels import predict_release
 from repromatrix.tools.explain.environment import LANDMARKS, ReportedEnvironment, read_environment

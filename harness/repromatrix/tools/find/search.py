@@ -15,7 +15,7 @@ from repromatrix.causes.tracebacks import without_paths
 from repromatrix.environments.export import Export, cut_notice
 from repromatrix.packages.pythons import pythons_of, wheels_day
 from repromatrix.tools.bisect.algorithms import Side, narrow
-from repromatrix.tools.find.attempts import Bounds, DayRunner, DayTrial, predict_frameworks
+from repromatrix.tools.find.days import Bounds, DayRunner, DayTrial, predict_frameworks
 from repromatrix.tools.find.failures import PYTHON
 from repromatrix.util.text import one_line
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from repromatrix.disk.files import digest, is_yaml, own_dir, table, write_durably
+from repromatrix.disk.files import digest, is_yaml, own_dir, write_durably
 from repromatrix.environments.request import request_of
 from repromatrix.errors import HarnessError, UsageError, suggest
 from repromatrix.hardware.inventory import refusal
@@ -18,12 +18,13 @@ from repromatrix.matrix.where import cells_of_case
 from repromatrix.model import Case, Package, Target, Variant
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.packages.modules import also_needed_by
+from repromatrix.packages.pythons import OUR_PYTHON
 from repromatrix.run.sandbox import backend_for_cells, backend_for_script
 from repromatrix.run.snapshot import FileSnapshot
 from repromatrix.run.spec import CellSpec, SpecFactory, harness_files
 from repromatrix.tools.bisect.trials import variant_with
 from repromatrix.tools.init.drafts import case_name
-from repromatrix.tools.init.requirements import applies, python_for, python_range
+from repromatrix.tools.init.requirements import applies, python_range
 from repromatrix.tools.init.script import (
     declared_by,
     imported_modules,
@@ -47,7 +48,6 @@ class Subject:
 
 def script_subject(
     script: Path,
-    arguments: Sequence[str],
     requirements: Path | None,
     target: Target,
     results: Path,
@@ -59,14 +59,13 @@ def script_subject(
     folder = here if path.is_relative_to(here) else path.parent
     is_suite = bool(unrun_tests(script))
     program = ("python", "-m", "pytest") if is_suite else ("python",)
-    command = (*program, os.path.relpath(path, folder), *arguments)
+    command = (*program, os.path.relpath(path, folder))
     case = Case(name=case_name(script), command=command, is_pytest=is_suite)
 
-    header = table(read_script_header(script))
+    header = read_script_header(script) or {}
     declared, origins = declared_by(script)
     # A source's line has no marker once it is read, and no Python is chosen yet.
-    python = python_for(None)
-    lines = [str(r) for r in declared if not r.url or applies(r, python)] + origins.lines
+    lines = [str(r) for r in declared if not r.url or applies(r, OUR_PYTHON)] + origins.lines
     # Before 3.0, Matplotlib fails where there is no display.
     variant = Variant(stack="find", cuda=_cuda(origins.cudas, target), env={"MPLBACKEND": "Agg"})
     variant = _with_requirements(variant, folder, lines, requirements)
@@ -89,7 +88,6 @@ def case_subject(
     matrix: Matrix,
     name: str,
     where: Sequence[str],
-    arguments: Sequence[str],
     requirements: Path | None,
     results: Path,
     backend: str,
@@ -117,10 +115,9 @@ def case_subject(
         script = matrix.folder / spec.case.command[position]
         if script.is_file():
             modules = imported_modules(script)
-    case = spec.case.model_copy(update={"command": (*spec.case.command, *arguments)})
     variant = _with_requirements(variant, matrix.folder, [], requirements)
     variant = _with_imports(variant, matrix.folder, modules)
-    return Subject(replace(spec, case=case, variant=variant), SpecifierSet())
+    return Subject(replace(spec, variant=variant), SpecifierSet())
 
 
 def _cuda(named: Collection[str], target: Target) -> str | None:
