@@ -59,14 +59,12 @@ def main() -> None:
             (rivals / name).write_text(text)
         # One thread each, as in a cell: starting more takes NumPy a while.
         there = f"cd {rivals}; export OPENBLAS_NUM_THREADS=1 HOME={rivals};"
-        # nox runs one session at a time, so two of it take half each.
-        halves = f"seq -f 'cell(n=%g)' 0 {CELLS - 1} | xargs -P2 -n{CELLS // 2} nox -s"
         medians = in_turns(
             {
                 "xargs -P2": f"{there} seq {CELLS} | xargs -P2 -n1 {python} case.py",
                 "repromatrix": run,
                 "repromatrix --changed": f"{run} --changed",
-                "nox, twice over": f"{there} {halves}",
+                "nox -j 2": f"{there} nox --allow-parallel --parallel 2",
                 "tox -p 2": f"{there} tox -p 2",
                 "ReFrame": f"{there} reframe -C two.py -c cell.py -r",
             }

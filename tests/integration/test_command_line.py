@@ -1,12 +1,13 @@
-"""`--version`, `--verbose`, and adding a backend in one place."""
+"""`--version`, `--verbose`, what `run` imports, and adding a backend in one place."""
 
+import os
 import re
 import sys
 from importlib import metadata
 
 import pytest
 
-from support.project import HERE
+from support.project import HERE, with_settings
 
 BACKEND = """
 from repromatrix.backends.local import LocalBackend
@@ -23,6 +24,18 @@ BACKENDS["marking"] = BackendEntry("marking:Marking")
 from repromatrix.cli import main
 main()
 """
+LISTS_MODULES = """
+import os, sys
+from repromatrix.cli import main
+
+def leave(status, leave=os._exit):
+    print("\\nimported:", *sys.modules, file=sys.stderr, flush=True)
+    leave(status)
+
+os._exit = leave
+main()
+"""
+SLOW = {"numpy", "pandas", "rattler", "requests", "docker", "ray", "rich", "repromatrix.tools"}
 
 
 def test_version(project):
@@ -40,6 +53,26 @@ def test_verbose_prints_each_command_with_its_time(project, index, arguments):
         assert any(part in command for command in started.values())
     project.matrix(HERE, "cases: {c: {run: [-V]}}")
     assert "$ " not in project.cli("run").stderr
+
+
+def test_a_warm_run_imports_only_what_it_uses(project):
+    project.matrix("stacks: {s: {}}\ncases: {c: {run: [-c, pass]}}")
+    project.run("--backend", "local")
+    project.command = [sys.executable, "-c", LISTS_MODULES]
+    # The credentials of an index are searched for with NumPy.
+    project.env |= {name: None for name in os.environ if re.search("(?i)index|proxy", name)}
+    for options in ([], ["--changed"]):
+        said = project.cli("run", "--backend", "local", "--json", *options).stderr
+        imported = set(said.partition("\nimported:")[2].split())
+        assert "repromatrix.run.worker" in imported
+        assert not imported & SLOW
+
+
+def test_many_cells_share_the_bytecode_of_our_own_code(project):
+    project.scripts(c="import os, sitecustomize; assert os.path.exists(sitecustomize.__cached__)")
+    project.command = with_settings(run__scheduler__WORTH_COMPILING=1)
+    project.matrix(HERE, "cases: {c: {run: c.py}}")
+    assert project.run()[0]["status"] == "pass"
 
 
 def test_a_backend_needs_only_its_class_and_its_row(project):

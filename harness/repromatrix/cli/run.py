@@ -36,10 +36,9 @@ from repromatrix.model import RunOptions
 from repromatrix.packages import offline as offline_switch
 from repromatrix.results.history import with_history
 from repromatrix.results.table import check_targets, load_table
-from repromatrix.run.executor import Executor, on_this_host
 from repromatrix.run.resume import Assignment, matrix_file, resume_run
 from repromatrix.run.sandbox import backend_for_cells
-from repromatrix.run.scheduler import Scheduler
+from repromatrix.run.scheduler import Executor, Scheduler, on_this_host
 from repromatrix.store.runs import PAGE, new_run_id
 from repromatrix.util.progress import Progress
 

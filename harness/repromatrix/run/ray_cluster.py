@@ -28,8 +28,8 @@ from repromatrix.hardware.inventory import Inventory, inventory
 from repromatrix.matrix.load import Matrix
 from repromatrix.model import Gpu, Target, Variant
 from repromatrix.run.cell_output import CellOutput
-from repromatrix.run.executor import Deliver, Executor
 from repromatrix.run.resume import Assignment
+from repromatrix.run.scheduler import Deliver, Executor
 from repromatrix.run.snapshot import survey
 from repromatrix.run.spec import CellSpec, harness_files, resolve_mounts
 from repromatrix.run.worker import start_worker

@@ -1,34 +1,65 @@
-"""The scheduler, which locks environments, gives specs to an executor, and stores what returns."""
+"""Carrying out a `run` command.
+
+The scheduler locks environments, gives specs to an executor, and stores what returns. The executor
+for this host is here too; that for Ray is in ray_cluster.py.
+"""
 
 import queue
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from more_itertools import map_reduce
 
 from repromatrix.compare.comparer import Comparer
+from repromatrix.environments.cache import is_short_of_space
 from repromatrix.environments.lock import LockFile
 from repromatrix.environments.provider import environment_spec
 from repromatrix.environments.request import requests_of, snapshot_sources
 from repromatrix.errors import HarnessError, NoMatchingHostError
-from repromatrix.hardware.inventory import cpu_model
+from repromatrix.hardware.inventory import cpu_model, gpus_for
 from repromatrix.matrix.load import Matrix
-from repromatrix.model import Cell, Gpu, Result, Shard
+from repromatrix.model import Cell, Gpu, Result, Shard, Target, Variant
 from repromatrix.results.merge import merge
 from repromatrix.run.cell_output import CellOutput
-from repromatrix.run.executor import Executor
 from repromatrix.run.redaction import Redactor, redactor_for
 from repromatrix.run.resume import Assignment, recent_results
 from repromatrix.run.simulation import as_simulated
 from repromatrix.run.spec import CellSpec, SpecFactory, passed_variables
+from repromatrix.run.worker import Worker, start_worker
 from repromatrix.simulator.host import SimulatedHost, host_for
 from repromatrix.store.runs import FORMAT, Store, now
 from repromatrix.util.progress import Progress
 
 BUILDERS = 3  # environments that are locked and built at once
+WORTH_COMPILING = 20  # cells in one environment
+
+Deliver = Callable[[CellOutput], None]
+
+
+class Executor(Protocol):
+    """Finds a worker for each spec: on this host, or on a node of a Ray cluster.
+
+    It keeps an environment ready by adding it to `held`.
+    """
+
+    scratch: Path  # a folder that lasts as long as the executor
+
+    def gpus_for(self, target: Target, needed: int) -> Sequence[Gpu]:
+        """Return the GPUs that can serve the target. Raises NoMatchingHostError."""
+
+    def choose_backend(self, asked: str, variant: Variant) -> str:
+        """Resolve `auto` to a backend, if that is possible before the cell's host is known."""
+
+    def inputs(self, spec: CellSpec, held: ExitStack) -> str | None:
+        """Return the `Result.inputs` that the cell would get, if its host is known."""
+
+    def submit(self, specs: Sequence[CellSpec], deliver: Deliver, held: ExitStack) -> None:
+        """Start cells that share an environment, and later deliver an output for each."""
 
 
 class Scheduler:
@@ -220,9 +251,7 @@ class Scheduler:
                 self._builders.submit(self._submit, specs, store, ExitStack())
             self._wait_for(len(controls))
 
-    def _submit(
-        self, specs: Sequence[CellSpec], store: Callable[[CellOutput], None], held: ExitStack
-    ) -> None:
+    def _submit(self, specs: Sequence[CellSpec], store: Deliver, held: ExitStack) -> None:
         try:
             with held:
                 self._executor.submit(specs, partial(self._write, store), held)
@@ -274,3 +303,65 @@ class Scheduler:
         passed = passed_variables(self._plan.cases[cell.case])
         redact = redactor_for(passed, request.addresses() if request else ())
         return CellOutput.of_error(cell_id, error, redact)
+
+
+class HostExecutor:
+    """Runs cells on this host, as many at once as it has cores, or GPUs of the model they need."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.scratch = worker.scratch
+        self.gpus_for = gpus_for
+        self.choose_backend = worker.backends.choose
+        self._worker = worker
+        # One more than the jobs, to make the next cell ready. With one job, cells keep their order.
+        self._threads = 1 if worker.jobs == 1 else worker.jobs + 1
+        # A pool for the CPU and one for each GPU model, so that none waits behind another's queue.
+        self._pools: dict[Sequence[Gpu], ThreadPoolExecutor] = {}
+        self._cells_left: dict[ExitStack, int] = {}  # by what holds their environment
+        self._changed = threading.Condition()
+
+    def inputs(self, spec: CellSpec, held: ExitStack) -> str:
+        self._prepare(spec, held)
+        return self._worker.inputs(spec)
+
+    def submit(self, specs: Sequence[CellSpec], deliver: Deliver, held: ExitStack) -> None:
+        self._prepare(specs[0], held)
+        if len(specs) >= WORTH_COMPILING:
+            self._worker.precompile(specs[0])
+        with self._changed:
+            held = held.pop_all()  # the last of the cells closes it
+            self._cells_left[held] = len(specs)
+            for spec in specs:
+                gpus = gpus_for(spec.real_target, spec.case.gpus)
+                if gpus not in self._pools:
+                    self._pools[gpus] = ThreadPoolExecutor(len(gpus) or self._threads)
+                self._pools[gpus].submit(self._run, spec, deliver, held)
+
+    def _prepare(self, spec: CellSpec, held: ExitStack) -> None:
+        # On a full disk, let running cells finish, so that their environments can be evicted.
+        with self._changed:
+            while self._cells_left and not self._worker.stop.is_set() and is_short_of_space():
+                self._changed.wait(1)
+        held.enter_context(self._worker.prepared(spec))
+
+    def _run(self, spec: CellSpec, deliver: Deliver, held: ExitStack) -> None:
+        output = self._worker.run(spec)
+        if not self._worker.stop.is_set():
+            deliver(output)
+        with self._changed:
+            self._cells_left[held] -= 1
+            if not self._cells_left[held]:
+                del self._cells_left[held]
+                held.close()
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        self._worker.stop.set()
+        for pool in list(self._pools.values()):
+            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def on_this_host(jobs: int | None, progress: Progress) -> Iterator[Executor]:
+    with start_worker(progress, jobs) as worker, closing(HostExecutor(worker)) as executor:
+        yield executor

@@ -10,9 +10,8 @@ from repromatrix.matrix.where import named_cell
 from repromatrix.model import MEASURED, Result, RunOptions
 from repromatrix.results.merge import merge
 from repromatrix.results.side_by_side import newest_result
-from repromatrix.run.executor import on_this_host
 from repromatrix.run.resume import Assignment
-from repromatrix.run.scheduler import Scheduler
+from repromatrix.run.scheduler import Scheduler, on_this_host
 from repromatrix.store.runs import Store, new_run_id
 from repromatrix.store.traces import has_whole_traces
 from repromatrix.util.progress import Progress

@@ -38,10 +38,10 @@ from repromatrix.run.cell_output import (
     trace_notes,
     whole_log,
 )
-from repromatrix.run.checkouts import shadow_notes
 from repromatrix.run.launch import (
     PreparedEnvironment,
     prepare_launch,
+    shadow_notes,
     with_compilers,
     with_own_programs,
     write_incell,
