@@ -6,7 +6,7 @@ from repromatrix.compare.judge import uses_tf32
 from repromatrix.compare.trace.blame import compare_traces, with_trace
 from repromatrix.compare.trace.errors import first_nan
 from repromatrix.model import Observed
-from repromatrix.run.observed import keep_trace
+from repromatrix.run.cell_output import keep_trace
 from repromatrix.run.redaction import Redactor
 from repromatrix.store.traces import read_trace
 from support.caches import throwaway_cache
