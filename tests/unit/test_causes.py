@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repromatrix.causes.classify import classify
+from repromatrix.causes.classify import classify, exit_handler_failure
+from repromatrix.causes.facts import Setup
 from repromatrix.causes.lines import clean_lines
-from repromatrix.causes.rules import rule_book
+from repromatrix.causes.rules import is_kind_of, rule_book
 from repromatrix.tools.explain import explanation as excerpt
 from repromatrix.tools.explain.explanation import classify_pasted
 
@@ -474,6 +475,19 @@ def test_a_report_is_about_its_first_block():
 def test_a_block_of_log_outranks_an_unknown_exception_in_the_title():
     log = f"{OWN_MISTAKE}\n```\nUnable to load any of {{libcudnn_ops.so.9}}\n```"
     assert pasted(log).cause == "missing-library"
+
+
+def test_an_exit_handler_fails_only_by_an_exception_of_its_own():
+    header = "Exception ignored in atexit callback: <function save at 0x7f10>\n"
+    assert exit_handler_failure(traceback(OOM), Setup()) is None
+    found = exit_handler_failure(traceback(OOM) + header + traceback(OWN_MISTAKE), Setup())
+    assert found.evidence == OWN_MISTAKE
+
+
+def test_a_cause_is_a_kind_of_the_more_general_ones():
+    old_driver = classify("CUDARuntimeError: cudaErrorInsufficientDriver").failure()
+    causes = ("driver-mismatch", "no-gpu", "unknown", "gpu-oom", "crash")
+    assert [is_kind_of(old_driver, cause) for cause in causes] == [True, True, True, False, False]
 
 
 def test_the_evidence_of_a_very_long_line_shows_the_error():
