@@ -285,20 +285,3 @@ def _request_options(url: str, indexes: Iterable[str]) -> dict[str, Any]:
             break
     headers = {"Accept-Encoding": "identity"}
     return {"auth": auth, "headers": headers, "timeout": TIMEOUT, "allow_redirects": True}
-
-
-def list_releases(
-    project: str,
-    index: BuildIndex | None = None,
-    options: Sequence[str] = (),
-    machine: str | None = None,
-) -> list[Release]:
-    return Releases(tuple(options), machine, index).all(project)
-
-
-def dated_releases(name: str, options: tuple[str, ...]) -> list[Release]:
-    return Releases(options).dated(name)
-
-
-def first_wheel_day(name: str, python: str, options: tuple[str, ...]) -> str | None:
-    return Releases(options).first_wheel_day(name, python)
