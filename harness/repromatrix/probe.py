@@ -19,12 +19,6 @@ device = os.environ.get("REPROMATRIX_DEVICE", "cpu")
 _OUTPUT = os.environ.get("REPROMATRIX_OUTPUT")
 _NO_DEFAULT = object()
 _RECORDS_LIMIT = 8 << 30
-_RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-)
 _last_step: "dict[str, tuple[int, list[str]]]" = {}  # of each record: its number and its members
 
 
@@ -143,14 +137,11 @@ def _writer() -> str:
 
 
 def _rank() -> int:
-    """Return this process's rank in a distributed job, or 0."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and getattr(distributed, "is_initialized", bool)():
-        return int(distributed.get_rank())
-    for rank, size in _RANK_VARIABLES:  # RANK alone may be a setting, such as LoRA's
-        if size in os.environ and os.environ.get(rank, "").isdigit():
-            return int(os.environ[rank])
-    return 0
+    try:
+        hooks = __import__("repromatrix_hooks")  # in a cell, it stands at the top level
+    except ImportError:
+        from .incell import repromatrix_hooks as hooks
+    return hooks.process_rank() or 0
 
 
 def _append(file: str, header: "dict[str, Any]", data: "Any" = b"") -> None:
