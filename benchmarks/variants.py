@@ -1,7 +1,7 @@
 """New variants that differ in one small package, beside scikit-learn, pandas and matplotlib.
 
-Both tools have every download, and one such environment already. Both choose the versions and
-install them, two variants at a time. uv gets a Python that is there, and compiles no bytecode.
+Both tools have every download, and have just made one such environment. Both choose the versions
+and install them. uv does two variants at a time, on a Python that is there, and compiles nothing.
 """
 
 import os

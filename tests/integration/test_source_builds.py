@@ -5,6 +5,10 @@ import subprocess
 import pytest
 
 from repromatrix.disk.files import cache_dir
+from repromatrix.environments.build import EnvironmentSpec, built_prefix
+from repromatrix.environments.provider import open_matrix
+from repromatrix.environments.request import requests_of
+from repromatrix.environments.resolve import resolve
 from support.index import wheel
 from support.project import outcome
 
@@ -160,6 +164,25 @@ def test_what_a_package_installs_does_not_run_on_this_host(project, index, engin
     project.matrix(f"stacks: {{s: {stack}}}\n", CASE)
     assert outcome(project.with_engine().run()[0]) == "pass"
     assert not mark.exists()
+
+
+def test_building_starts_no_python_that_has_a_packages_files(project, index, monkeypatch):
+    mark = project.folder / "mark"
+    code = f"open('{mark}', 'w').close()\n"
+    stdlib = "lib-1.0.data/data/lib/python3.11"
+    planted = ["lib.pth", f"{stdlib}/compileall/__init__.py", f"{stdlib}/json/__init__.py"]
+    index.add("lib", "1.0", files=dict.fromkeys(planted, code))
+    name, data = wheel("later", "1.0")  # for which uv is run again, once lib is installed
+    (project.folder / name).write_bytes(data)
+    stack = f"{{python: 3.11, packages: {{lib: any, later: ./{name}}}}}"
+    matrix, _ = open_matrix(project.matrix(f"stacks: {{s: {stack}}}\n", CASE))
+    (request,) = requests_of(matrix.plan, matrix.folder, set(matrix.plan.variants)).values()
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index.env["UV_DEFAULT_INDEX"])
+    with built_prefix(EnvironmentSpec.of(request, resolve(request))) as prefix:
+        assert (prefix / "lib/python3.11/json/__init__.py").read_text() == code
+        assert list(prefix.glob("lib/python3.11/site-packages/later/__pycache__/*"))
+        writable = [p for p in prefix.rglob("*") if not p.is_symlink() and p.stat().st_mode & 0o222]
+    assert (mark.exists(), writable) == (False, [prefix / ".complete"])
 
 
 def test_check_builds_nothing_that_a_wheel_requires(project, index):

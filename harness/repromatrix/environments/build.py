@@ -32,8 +32,7 @@ from repromatrix.environments.uv import Uv
 from repromatrix.errors import BuildFailedError
 from repromatrix.model import FrozenModel
 from repromatrix.packages import offline
-from repromatrix.packages.framework_index import BuildIndex
-from repromatrix.packages.frameworks import plain_name
+from repromatrix.packages.frameworks import BuildIndex, plain_name
 from repromatrix.util.verbose import run_command
 from repromatrix.util.versions import name_of
 
@@ -108,9 +107,11 @@ def _build(spec: EnvironmentSpec, prefix: Path) -> None:
     request, locked, bundle = spec.request, spec.locked, current_bundle()
     # First, since this error names the variant, and that for a missing file does not.
     bundled = bundle.environment(request, locked) if bundle else BundledEnvironment()
+    is_base = spec.key == EnvironmentSpec.of_conda(request, locked.conda).key
+    has_own_files = bool(is_base or request.sources or locked.without_wheels)
     cache.remove_prefix(prefix)
     try:
-        if spec.key == EnvironmentSpec.of_conda(request, locked.conda).key:
+        if is_base:
             _install_conda(locked, prefix, bundle)
         else:
             with conda_prefix(request, locked.conda) as base:
@@ -120,9 +121,9 @@ def _build(spec: EnvironmentSpec, prefix: Path) -> None:
                     _install_from_bundle(spec, uv, bundle, bundled)
                 else:
                     _install_from_indexes(spec, uv)
-                if spec.has_bytecode and (request.sources or locked.without_wheels):
+                if spec.has_bytecode and has_own_files:
                     _compile_bytecode(base, prefix)
-        _make_read_only(prefix)
+        _make_read_only(prefix, has_own_files)
         write_durably(prefix / cache.COMPLETE, b"")
         prefix.chmod(0o555)
     except BaseException:
@@ -275,13 +276,13 @@ def _compile_bytecode(base: Path, folder: Path) -> None:
             run_command(command, timeout=_COMPILE_DEADLINE)
 
 
-def _make_read_only(folder: Path | str) -> None:
+def _make_read_only(folder: Path | str, files_too: bool = True) -> None:
     """Cells share it, and its files are hard links that other environments share too."""
     for entry in list(os.scandir(folder)):
-        if entry.is_symlink():
+        if entry.is_dir(follow_symlinks=False):
+            _make_read_only(entry.path, files_too)
+        elif entry.is_symlink() or not files_too:
             continue
-        if entry.is_dir():
-            _make_read_only(entry.path)
         mode = entry.stat().st_mode
         if mode & 0o222:
             os.chmod(entry.path, mode & ~0o222)

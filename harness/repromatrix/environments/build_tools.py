@@ -5,8 +5,6 @@ import platform
 import shlex
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from repromatrix.disk.files import digest, own_dir, write_durably
 from repromatrix.environments.build import conda_prefix
 from repromatrix.environments.lock import COMPILERS, CondaPackage
@@ -21,7 +19,6 @@ _FROM_CONDA = {
     "make": ("make",),
     "git": ("git",),
 }
-_PACKAGES = TypeAdapter(tuple[CondaPackage, ...])
 
 
 class MissingTools:
@@ -68,6 +65,8 @@ def variables_for(prefix: Path) -> dict[str, str]:
 
 def _solved(name: str, specs: tuple[str, ...]) -> tuple[CondaPackage, ...]:
     """The answer is kept, so that later builds get the same tool at once, also offline."""
+    from repromatrix.environments import conda  # slow to import
+
     kept = own_dir() / "build-tools" / f"{digest([specs, platform.machine()])}.json"
     if not kept.exists():
         if offline.enabled:
@@ -75,7 +74,5 @@ def _solved(name: str, specs: tuple[str, ...]) -> tuple[CondaPackage, ...]:
                 f"it calls {name}, which the base image lacks, and this run is offline. Set "
                 "REPROMATRIX_BASE_IMAGE to an image that has it, or use --backend local."
             )
-        from repromatrix.environments import conda  # slow to import
-
-        write_durably(kept, _PACKAGES.dump_json(conda.solve(specs, None)))
-    return _PACKAGES.validate_json(kept.read_bytes())
+        write_durably(kept, conda.CONDA_PACKAGES.dump_json(conda.solve(specs, None)))
+    return conda.CONDA_PACKAGES.validate_json(kept.read_bytes())

@@ -23,7 +23,7 @@ from repromatrix.environments.contents import declared_by_sources
 from repromatrix.environments.lock import CondaPackage, IndexPackage, LockedEnvironment
 from repromatrix.environments.uv import Uv
 from repromatrix.errors import HarnessError
-from repromatrix.packages.download import download
+from repromatrix.packages.releases import download
 from repromatrix.store.runs import FORMAT
 
 

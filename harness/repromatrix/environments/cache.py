@@ -26,6 +26,7 @@ COMPLETE = ".complete"  # its modification time is that of the last use
 DOWNLOADS = "downloads"  # the lock that every build holds, since it links files out of them
 # The folders of downloads, in `own_dir()`. The last has each wheel installed, with its bytecode.
 FROM_BUNDLES, FROM_CONDA, FROM_INDEXES, INSTALLED = "bundled", "conda", "uv", "installed"
+SOLVED = "solved"  # the conda solver's recent answers
 RESERVE = 15 << 30  # for three builds at once, of which a CUDA one takes up to 6 GB
 SHARE = 0.1  # of a small disk
 _BUILD_ENDS_IN = 600
@@ -79,7 +80,7 @@ def is_short_of_space() -> bool:
     return False
 
 
-def make_room(backend: object = None) -> None:
+def make_room() -> None:
     """Evict the environments unused for longest, until there is room or none is left."""
     with _evicting:
         for prefix in prefixes():

@@ -1,10 +1,12 @@
 """Pythons, CUDA libraries and other packages from conda-forge, through py-rattler."""
 
 import asyncio
+import contextlib
 import os
 import platform
 import re
 import threading
+import time
 from collections.abc import Coroutine, Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -12,11 +14,12 @@ from typing import Any, TypeVar, cast
 
 import rattler
 from more_itertools import flatten
+from pydantic import TypeAdapter
 from rattler import exceptions
 from rattler.package_streaming import download_to_path
 
-from repromatrix.disk.files import cache_dir, own_dir
-from repromatrix.environments.cache import FROM_CONDA
+from repromatrix.disk.files import cache_dir, digest, own_dir, write_durably
+from repromatrix.environments.cache import FROM_CONDA, SOLVED
 from repromatrix.environments.lock import CondaPackage
 from repromatrix.environments.request import CUDA_PACKAGES
 from repromatrix.errors import HarnessError, UnavailableError
@@ -28,7 +31,10 @@ from repromatrix.util.versions import is_specifier, parse_version, split_python
 
 T = TypeVar("T")
 Packages = tuple[CondaPackage, ...]
+CONDA_PACKAGES = TypeAdapter(Packages)
 DEADLINE = 3600
+# Reading the channel's list takes longer than building a variant, so an answer is kept a while.
+_ANSWER_HOLDS = 600
 # Builds for any CPU come first. Those that need AVX2 are taken only where there are no others.
 _CPU_LEVELS = {"x86_64": ["x86_64", "x86_64_v3"]}
 _FAILURES = (
@@ -65,12 +71,19 @@ def solve(
     A package in `prefer` is chosen over a newer one whenever it fits.
     """
     offline.require_online("a lock for these packages")
+    specs = [*specs, *map(_exact, keep)]
+    question = [channel_url(), subdir(), specs, cuda, list(map(_exact, prefer))]
+    answer = own_dir() / SOLVED / digest(question)
     with _solving:  # most variants ask the same, and wait here for the first one's answer
-        return _solve(channel_url(), (*specs, *map(_exact, keep)), cuda, prefer)
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() < answer.stat().st_mtime + _ANSWER_HOLDS:
+                return CONDA_PACKAGES.validate_json(answer.read_bytes())
+        packages = _solve(specs, cuda, prefer)
+        write_durably(answer, CONDA_PACKAGES.dump_json(packages))
+        return packages
 
 
-@cache
-def _solve(channel: str, specs: tuple[str, ...], cuda: str | None, prefer: Packages) -> Packages:
+def _solve(specs: list[str], cuda: str | None, prefer: Packages) -> Packages:
     # Fixed, so that a lock does not depend on the host that made it.
     host = [_virtual("__unix", "0"), _virtual("__linux", "4.18"), _virtual("__glibc", "2.28")]
     constraints = []
@@ -82,7 +95,7 @@ def _solve(channel: str, specs: tuple[str, ...], cuda: str | None, prefer: Packa
     preferred = [record for record in _query(map(_exact, prefer)) if record.file_name in files]
     for level in _CPU_LEVELS.get(platform.machine(), [platform.machine()]):
         solving = rattler.solve(
-            [channel],
+            [channel_url()],
             specs,
             locked_packages=preferred,
             gateway=_gateway(),

@@ -12,8 +12,8 @@ from repromatrix.environments.lock import LockedEnvironment
 from repromatrix.environments.sources import spell_extras
 from repromatrix.environments.uv import Resolution, ResolverInput, Uv
 from repromatrix.errors import BuildFailedError, HarnessError, UnavailableError
-from repromatrix.packages.framework_index import BuildIndex
 from repromatrix.packages.frameworks import (
+    BuildIndex,
     Framework,
     GpuBuild,
     cuda_runtimes,

@@ -12,10 +12,9 @@ from repromatrix.disk.filelock import wait_for_lock
 from repromatrix.disk.files import digest, file_digest, read_text, write_durably
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.errors import HarnessError, UnavailableError, UsageError
-from repromatrix.model import FrozenModel
-from repromatrix.packages.framework_index import BuildIndex
-from repromatrix.packages.frameworks import Framework, framework_of, plain_name
-from repromatrix.store.runs import FORMAT, StoredFile, parse_stored
+from repromatrix.model import FrozenModel, StoredFile
+from repromatrix.packages.frameworks import BuildIndex, Framework, framework_of, plain_name
+from repromatrix.store.runs import FORMAT, parse_stored
 from repromatrix.util.versions import name_of, parse_version, satisfies, split_python
 
 OLDEST_GLIBC = 28  # 2.28, which every host and base image must have

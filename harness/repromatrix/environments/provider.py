@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from repromatrix.disk.files import digest, own_dir, read_text, write_durably
+from repromatrix.disk.files import digest, own_dir, read_text, remove_tree, write_durably
 from repromatrix.environments.build import EnvironmentSpec
 from repromatrix.environments.bundle import BundleContents, current_bundle
-from repromatrix.environments.cache import last_used
+from repromatrix.environments.cache import SOLVED, last_used
 from repromatrix.environments.lock import LockedEnvironment, LockFile, disagreement
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.errors import HarnessError, UnavailableError
@@ -22,6 +22,8 @@ def open_matrix(
 ) -> tuple[Matrix, LockFile]:
     """With `for_any_host`, a file without `targets` has GPU cells even if this host has no GPU."""
     lock = LockFile(path)
+    if upgrade:
+        remove_tree(own_dir() / SOLVED)
     stand_in = ["any"] if for_any_host else []
     matrix = load_matrix(
         path,

@@ -3,7 +3,6 @@
 import itertools
 import os
 import platform
-import sys
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -23,12 +22,12 @@ from repromatrix.environments.sources import SourcePackage, spell_extras
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.model import FrozenModel, Package, Plan, Variant
 from repromatrix.packages.frameworks import plain_name
+from repromatrix.packages.pythons import OUR_PYTHON
 from repromatrix.util.credentials import identity_of
 from repromatrix.util.versions import name_of, to_specifier
 
 PRE = "--pre"
 CUDA_PACKAGES = ("cuda-version", "cudatoolkit")  # on conda-forge, these fix the CUDA of the rest
-_OUR_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _MACHINES = ("x86_64", "aarch64", "ppc64le")
 
 
@@ -218,7 +217,7 @@ def request_of(variant: Variant, folder: Path, with_pytest: bool) -> Environment
         folder=folder,
         title=describe(variant),
         machine=platform.machine(),
-        python=variant.python or (">=3.6" if listed.conda else _OUR_PYTHON),
+        python=variant.python or (">=3.6" if listed.conda else OUR_PYTHON),
         cuda=variant.cuda,
         as_of=variant.as_of,
         conda=tuple(variant.conda[name] for name in sorted(variant.conda)),

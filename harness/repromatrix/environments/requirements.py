@@ -28,8 +28,7 @@ from repromatrix.environments.sources import SourcePackage
 from repromatrix.errors import UsageError, suggest
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.model import FrozenModel
-from repromatrix.packages.framework_index import BuildIndex
-from repromatrix.packages.frameworks import frameworks
+from repromatrix.packages.frameworks import BuildIndex, frameworks
 from repromatrix.packages.index_settings import chosen_indexes
 from repromatrix.util.credentials import identity_of, without_credentials
 from repromatrix.util.text import one_line

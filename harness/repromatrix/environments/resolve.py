@@ -32,8 +32,7 @@ from repromatrix.environments.sources import SourcePackage
 from repromatrix.environments.uv import Resolution, ResolverInput, Uv
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.packages import offline
-from repromatrix.packages.framework_index import BuildIndex
-from repromatrix.packages.frameworks import framework_of, frameworks, plain_name
+from repromatrix.packages.frameworks import BuildIndex, framework_of, frameworks, plain_name
 from repromatrix.util.credentials import identity_of
 from repromatrix.util.text import list_some
 from repromatrix.util.versions import name_of, satisfies
@@ -409,7 +408,7 @@ def _with_listed_files(
 
 def _other_listed_files(uv: Uv, package: IndexPackage, lines: list[HashedLine]) -> dict[str, str]:
     """As pip does, take any of the release's files that is listed, by any kind of hash."""
-    from repromatrix.packages.download import download  # slow to import
+    from repromatrix.packages.releases import download  # slow to import
 
     hashes, algorithms = {}, {"sha256"}.union(*(line.algorithms for line in lines))
     for name, (location, known) in uv.each([f"{package.name}==={package.version}"]).offered.items():

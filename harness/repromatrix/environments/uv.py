@@ -22,7 +22,7 @@ from repromatrix.environments.lock import OLDEST_GLIBC, IndexPackage, glibc_mino
 from repromatrix.environments.request import PRE, EnvironmentRequest
 from repromatrix.errors import BuildFailedError, HarnessError, UnavailableError
 from repromatrix.packages import offline
-from repromatrix.packages.framework_index import BuildIndex
+from repromatrix.packages.frameworks import BuildIndex
 from repromatrix.packages.index_settings import INDEX_OPTION, chosen_indexes, uv_settings
 from repromatrix.util.credentials import without_credentials
 from repromatrix.util.text import one_line
