@@ -132,3 +132,30 @@ def test_the_first_nan_is_followed_outward():
     assert first_nan(trace(model())) is None
     assert "the weights of a " in first_nan(trace(model(nan, weight=nan)))
     assert "the input of the top module" in first_nan(trace(model(nan, given=nan)))
+
+
+def test_a_wrong_gradient_of_an_output_is_put_down_to_the_code_that_used_it():
+    sides = [model(tensor(2), last=ONE) for _ in range(2)]
+    for root, gradient in zip(sides, (OFF, ONE), strict=True):
+        root.children[0].gradients["output"] = {"0": gradient}
+    assert blamed(*map(trace, sides)) == ("", "gradient")
+
+
+def test_generation_may_keep_only_the_last_scores_of_its_prompt():
+    def generated(positions):
+        token = call("", given=tensor(shape=(1, 8)))
+        token.number = 1
+        return trace(call("", tensor(shape=(positions, 8))), token)
+
+    assert judged(generated(1), generated(4)).verdict == "identical"
+    assert judged(generated(2), generated(4)).verdict == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "is_tf32"),
+    [("Conv2d", 1.0003, True), ("Linear", 1.0003, False), ("Conv2d", 1.1, False)],
+)
+def test_tf32_explains_only_a_small_jump_in_a_layer_that_uses_it(kind, value, is_tf32):
+    sides = trace(call("", tensor(value), kind=kind)), trace(call("", kind=kind))
+    found = compare_traces(*sides, {"cudnn_tf32"}, set())
+    assert (found.fault.layer.class_name, found.is_tf32) == (kind, is_tf32)

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from repromatrix import probe
-from repromatrix.compare.records import compare
-from repromatrix.store.records import read_records
+from repromatrix.compare.records import compare, noise_between
+from repromatrix.store.records import Controls, Records, read_records
 
 
 @pytest.fixture(scope="module")
@@ -322,3 +322,24 @@ def test_ids_are_within_no_tolerance_but_one_that_names_them(apart):
     for tolerance in (None, 1e-3, {"*": 1e-3}):
         assert apart(other, ids, tolerance).verdict == "diverged"
     assert apart(other, ids, {"x": 1e-3}).verdict == "within"
+
+
+@pytest.mark.parametrize(
+    ("ours", "fast", "plain", "verdict"),
+    [
+        (1.002, 1.0, 1.001, "within"),
+        (1.02, 1.0, 1.001, "diverged"),
+        (9.0, 1777.0, 1.1, "identical"),  # a timing
+        (9.0, 1777.0, 1.0, "diverged"),  # a result that a deadline cut short
+    ],
+)
+def test_control_runs_excuse_wobble_and_timings(recorded, ours, fast, plain, verdict):
+    first = recorded(("x", 1.0))
+    controls = Controls(first, ((1777, recorded(("x", fast))),), (recorded(("x", plain)),))
+    reference = Records(first.series, True, controls)
+    assert compare(recorded(("x", ours)), reference, None).verdict == verdict
+
+
+def test_the_noise_of_a_step_is_that_of_its_worst_repeat(recorded):
+    repeats = [recorded(("x", 1.0), ("x", last)) for last in (2.0, 3.0, 2.5)]
+    assert noise_between(repeats, None) == {("x", 0): 0, ("x", 1): 0.5}
