@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from repromatrix.compare.judge import TraceJudge
-from repromatrix.compare.records import Tolerance, compare, series_errors
+from repromatrix.compare.records import compare, noise_between, series_errors
 from repromatrix.errors import HarnessError
 from repromatrix.matrix.where import find_id
 from repromatrix.model import MEASURED, Cell, Divergence, Plan, Result, Shard
@@ -192,16 +192,6 @@ def _sections(stored: StoredCell) -> dict[str, dict[str, str]]:
 
 def _known(**facts: object) -> dict[str, str]:
     return {name: str(value) for name, value in facts.items() if value is not None}
-
-
-def noise_between(repeats: Sequence[Records], tolerance: Tolerance) -> dict[tuple[str, int], float]:
-    """Return the largest error between the first repeat and another, by label and step."""
-    worst: dict[tuple[str, int], float] = {}
-    for repeat in repeats[1:]:
-        for error in series_errors(repeat.named(), repeats[0].named(), tolerance):
-            for step, rel_l2 in error.steps[["step", "rel_l2"]].tolist():
-                worst[error.label, step] = max(worst.get((error.label, step), 0.0), rel_l2)
-    return worst
 
 
 def _finite(number: float | None) -> float | None:

@@ -27,7 +27,6 @@ from repromatrix.model import (
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.predict.cells import Predictor
 from repromatrix.results.checks import Check, checks_of, failed
-from repromatrix.results.checks import cause_or_exception as cause_or_exception
 from repromatrix.results.expectations import Judgement, judge_cell, matching_entries
 from repromatrix.results.merge import Merged, merge, with_current_rules
 from repromatrix.store.runs import Builds, Store, update_builds
@@ -82,10 +81,6 @@ class Row:
     def simulated_result(self) -> Result | None:
         """What the script did on simulated cards. None if that is not covered, or was not tried."""
         return self.simulation.result if self.simulation else None
-
-    @property
-    def advice(self) -> str | None:
-        return self.result.advice
 
 
 @dataclass(frozen=True)

@@ -7,22 +7,7 @@ from typing import TYPE_CHECKING, Any
 from repromatrix.model import MOST_PLAIN_SPEED, Result
 
 if TYPE_CHECKING:
-    from repromatrix.store.series import Header as Header
-    from repromatrix.store.series import Numbers as Numbers
-    from repromatrix.store.series import Series as Series
-    from repromatrix.store.series import append_record as append_record
-    from repromatrix.store.series import append_text as append_text
-    from repromatrix.store.series import group_positions as group_positions
-    from repromatrix.store.series import redact_records as redact_records
-else:
-
-    def __getattr__(name: str) -> Any:
-        """Forward the names that are still imported from here."""
-        if name.startswith("__"):
-            raise AttributeError(name)
-        from repromatrix.store import series
-
-        return getattr(series, name)
+    from repromatrix.store.series import Series
 
 
 @dataclass(frozen=True)

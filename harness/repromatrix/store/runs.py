@@ -16,10 +16,16 @@ from pydantic import ValidationError
 from repromatrix.disk.filelock import try_lock
 from repromatrix.disk.files import digest, write_durably
 from repromatrix.errors import UsageError, suggest
-from repromatrix.model import Control, FrozenModel, Result, ShardOrigin, VariantWheels
+from repromatrix.model import (
+    Control,
+    FrozenModel,
+    Result,
+    ShardOrigin,
+    StoredFile,
+    VariantWheels,
+)
 from repromatrix.model import RunOptions as RunOptions
 from repromatrix.model import Shard as Shard
-from repromatrix.model import StoredFile as StoredFile
 from repromatrix.store import upgrade
 from repromatrix.util.credentials import without_credentials
 
