@@ -85,18 +85,21 @@ class RayExecutor:
 
     def gpus_for(self, target: Target, needed: int) -> Sequence[Gpu]:
         gpus: list[Gpu] = []
-        refusals = []
+        refusals, matches = {}, False
         for node in self._nodes:
             its_gpus, refusal = node.serve(target, needed)
             gpus += its_gpus
             if refusal:
-                refusals.append(f"on {node.name}, {refusal}")
-        if len(refusals) < len(self._nodes):
+                refusals[refusal] = f"{node.name}: {refusal}"  # one node for each reason
+            else:
+                matches = True
+        if matches:
             return gpus
         for node in self._nodes:
             if node.inventory.fault:  # it might have matched, so this is our failure
                 raise HarnessError(f"{node.name}: {node.inventory.fault}")
-        raise NoMatchingHostError(f"no node matches ({'; '.join(first_few(refusals, 3))})")
+        reasons = first_few(list(refusals.values()), 3)
+        raise NoMatchingHostError(f"no node matches ({'; '.join(reasons)})")
 
     def choose_backend(self, asked: str, variant: Variant) -> str:
         return asked  # each node settles `auto` for itself
