@@ -1,3 +1,0 @@
-from repromatrix.packages.releases import download
-
-__all__ = ["download"]

@@ -1,3 +1,0 @@
-from repromatrix.packages.frameworks import BuildIndex
-
-__all__ = ["BuildIndex"]
