@@ -14,8 +14,17 @@ from playwright.sync_api import Page, sync_playwright
 from timing import REPROMATRIX, ROUNDS, measure, scratch
 
 from repromatrix.environments.provider import open_matrix
-from repromatrix.model import Cell, GpuCode, Observed, PytestResult, Result, VariantWheels, Wheel
-from repromatrix.store.runs import FORMAT, Shard, Store, StoredResult, now
+from repromatrix.model import (
+    Cell,
+    GpuCode,
+    Observed,
+    PytestResult,
+    Result,
+    Shard,
+    VariantWheels,
+    Wheel,
+)
+from repromatrix.store.runs import FORMAT, Store, StoredResult, now
 
 SEEN = Observed(python="3.11.9", packages={f"package-{n}": "1.2.3" for n in range(30)})
 GPUS = ("V100", "T4", "A100", "L4", "H100")

@@ -8,8 +8,8 @@ from pathlib import Path
 from timing import REPROMATRIX, in_turns, measure, scratch
 
 from repromatrix.environments.provider import open_matrix
-from repromatrix.model import Observed, Result
-from repromatrix.store.runs import FORMAT, Shard, Store, StoredResult, now
+from repromatrix.model import Observed, Result, Shard
+from repromatrix.store.runs import FORMAT, Store, StoredResult, now
 
 SEEN = Observed(python="3.11.9", packages={f"package-{n}": "1.2.3" for n in range(30)})
 

@@ -8,7 +8,7 @@ import pytest
 
 from support.project import HERE, outcome, with_settings
 
-NO_NAMESPACES = with_settings(backends__local__is_possible="lambda: False")
+NO_NAMESPACES = with_settings(backends__local__can_make_read_only="lambda: False")
 WRITES = """
     import os
     assert not os.path.exists("data/cache") and os.path.getsize("large.bin") == 9 << 20

@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 
 from repromatrix.cli import accept, compare, report
 from repromatrix.errors import ReproMatrixError
-from repromatrix.model import Observed, PytestResult, Result, Simulation
-from repromatrix.store.runs import FORMAT, RunOptions, Shard, Store, now
+from repromatrix.model import Observed, PytestResult, Result, RunOptions, Shard, Simulation
+from repromatrix.store.runs import FORMAT, Store, now
 from support.matrices import load
 
 NO_CARD = "this host has no GPU"

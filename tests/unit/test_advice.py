@@ -6,8 +6,8 @@ from itertools import chain, product
 
 import pytest
 
+from repromatrix.causes.advice import Setup, facts_about
 from repromatrix.causes.classify import classify
-from repromatrix.causes.facts import Setup, facts_about
 from repromatrix.causes.rules import cause_descriptions, rule_book
 from repromatrix.causes.tracebacks import split_at_exceptions
 from repromatrix.model import CAUSES

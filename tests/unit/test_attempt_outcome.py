@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from repromatrix.causes.facts import Setup
+from repromatrix.causes.advice import Setup
 from repromatrix.errors import HarnessError
 from repromatrix.run.attempt import Attempt
 from repromatrix.run.cell_output import combine

@@ -7,7 +7,7 @@ import pytest
 from repromatrix.compare.trace.alignment import align
 from repromatrix.compare.trace.blame import compare_traces, with_trace
 from repromatrix.compare.trace.errors import first_nan
-from repromatrix.store.traces import Call, Process, Sketch, Trace
+from repromatrix.store.traces import Call, Sketch, Trace, TracedProcess
 
 
 def tensor(value=1.0, shape=(4, 8), dtype="float32", **counts):
@@ -26,7 +26,7 @@ def call(path, output=ONE, given=ONE, weight=None, children=(), kind="Layer"):
 
 
 def trace(*roots, rank=0):
-    process = Process(rank)
+    process = TracedProcess(rank)
     for root in roots:
         for each in root.inside_out():
             process.events[each, "forward"] = None

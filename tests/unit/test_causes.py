@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from repromatrix.causes.advice import Setup
 from repromatrix.causes.classify import classify, exit_handler_failure
-from repromatrix.causes.facts import Setup
 from repromatrix.causes.lines import clean_lines
 from repromatrix.causes.rules import is_kind_of, rule_book
 from repromatrix.tools.explain import explanation as excerpt

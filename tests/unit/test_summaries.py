@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 
 from repromatrix.matrix.selectors import matches, resolved_facts
-from repromatrix.model import Divergence, Observed, Result
+from repromatrix.model import Divergence, Observed, Result, Shard
 from repromatrix.report import as_json
 from repromatrix.report.cell_view import CellView
 from repromatrix.report.markdown import escape
 from repromatrix.report.summaries import summaries
 from repromatrix.results.table import load_table
-from repromatrix.store.runs import FORMAT, Shard, now
+from repromatrix.store.runs import FORMAT, now
 from repromatrix.store.runs import StoredRun as ReadRun
 from support.matrices import load
 from support.stored_runs import StoredRun, fails, suite

@@ -8,7 +8,6 @@ from importlib import resources
 from pathlib import Path
 from typing import IO, Protocol
 
-from repromatrix.environments.build import CUDA_LINKS
 from repromatrix.errors import HarnessError
 from repromatrix.model import FrozenModel, Mount, Variant
 from repromatrix.packages.frameworks import frameworks
@@ -136,16 +135,6 @@ class Backend(Protocol):
 
 def base_image() -> str:
     return os.environ.get("REPROMATRIX_BASE_IMAGE") or "debian:bookworm-slim"
-
-
-def prefix_variables(prefix: Path, path: str) -> dict[str, str]:
-    # conda-forge's builds may look there, as its torch does for the headers of torch.compile.
-    variables = {"PATH": f"{prefix / 'bin'}:{path}", "CONDA_PREFIX": str(prefix)}
-    if (prefix / CUDA_LINKS).is_dir():
-        # From CUDA 12, conda-forge keeps the toolkit's own layout, with its headers, in `targets`.
-        toolkit = next((folder.parent for folder in prefix.glob("targets/*/include")), prefix)
-        variables |= {"LD_LIBRARY_PATH": str(prefix / CUDA_LINKS), "CUDA_PATH": str(toolkit)}
-    return variables
 
 
 def describe_command(python: str) -> list[str]:

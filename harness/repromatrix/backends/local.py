@@ -27,9 +27,9 @@ from repromatrix.backends.base import (
     Write,
     describe_command,
     parse_description,
-    prefix_variables,
 )
 from repromatrix.backends.processes import ProcessTree
+from repromatrix.environments.contents import prefix_variables
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.hardware.cuda_driver import driver_libraries, visible_device_variables
 from repromatrix.incell.sitecustomize import STACK_SIGNAL
@@ -56,7 +56,7 @@ class LocalBackend(Backend):
             (self._driver / library.name).symlink_to(library)
 
     def can_protect(self) -> bool:
-        return is_possible()
+        return can_make_read_only()
 
     def require_ready(self) -> None:
         pass
@@ -122,7 +122,7 @@ def _spawn(
     if not runtime.is_read_only:
         protected += runtime.folders
     writable = [mount.path for mount in launch.mounts if mount.writable]
-    if os.geteuid() == 0 and is_possible():
+    if os.geteuid() == 0 and can_make_read_only():
         # Root keeps its right to write to anyone's files, so modes alone protect nothing.
         protected += [*runtime.folders, launch.variables["PYTHONPATH"].partition(":")[0]]
     elif os.geteuid() == 0:
@@ -134,7 +134,7 @@ def _spawn(
                     "root's files. Change its owner, or use --backend docker."
                 )
     try:
-        if protected and is_possible():
+        if protected and can_make_read_only():
             options["preexec_fn"] = protecting(protected, writable)
             if is_privileged() and threading.current_thread() != threading.main_thread():
                 options.pop("preexec_fn")()
@@ -188,7 +188,7 @@ def is_privileged() -> bool:
 
 
 @cache
-def is_possible() -> bool:
+def can_make_read_only() -> bool:
     """Whether paths can be protected. Containers and some distributions forbid namespaces."""
     with tempfile.TemporaryDirectory() as folder:
         try:

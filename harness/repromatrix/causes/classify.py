@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-from repromatrix.causes.facts import UNKNOWN_SETUP, Setup, advise
+from repromatrix.causes.advice import UNKNOWN_SETUP, Setup, advise
 from repromatrix.causes.lines import clean_lines, rejoin_wrapped
 from repromatrix.causes.rules import Rule, rule_book
 from repromatrix.causes.tracebacks import RaisedException, split_at_exceptions

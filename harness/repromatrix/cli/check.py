@@ -19,7 +19,7 @@ from repromatrix.hardware import gpus
 from repromatrix.hardware.inventory import inventory
 from repromatrix.predict.rules import Hardware
 from repromatrix.tools.check import output, page
-from repromatrix.tools.check.wheels import Checker
+from repromatrix.tools.check.checker import Checker
 from repromatrix.util.versions import to_specifier
 
 

@@ -24,7 +24,6 @@ from repromatrix.disk.filelock import wait_for_lock
 from repromatrix.disk.files import cache_dir, digest, own_dir, remove_tree, write_durably
 from repromatrix.environments import cache, contents
 from repromatrix.environments.bundle import Bundle, BundledEnvironment, current_bundle
-from repromatrix.environments.contents import CUDA_LINKS as CUDA_LINKS
 from repromatrix.environments.lock import CondaPackage, IndexPackage, LockedEnvironment
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.environments.sources import SourcePackage

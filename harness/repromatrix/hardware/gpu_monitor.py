@@ -48,7 +48,7 @@ class GpuMonitor:
     def evidence(self, said: Collection[str]) -> tuple[bool | None, str]:
         """Say whether the cell used a GPU, and what shows it. None means that it is not known.
 
-        `said` has a word from each Python that exited; see `incell/repromatrix_gpu_use.py`.
+        `said` has a word from each Python that exited; see `repromatrix_hooks/at_exit.py`.
         """
         if "allocated" in said:
             return True, "torch allocated memory on the GPU"

@@ -13,8 +13,8 @@ from typing import Any
 
 from more_itertools import map_reduce
 
+from repromatrix.causes.advice import Setup
 from repromatrix.causes.classify import MAX_EVIDENCE, classify, exit_handler_failure
-from repromatrix.causes.facts import Setup
 from repromatrix.causes.rules import is_kind_of
 from repromatrix.causes.tracebacks import frames_in, notebook_cell
 from repromatrix.errors import HarnessError

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from repromatrix.backends.base import Launch
+from repromatrix.causes.advice import Setup
 from repromatrix.causes.classify import classify
-from repromatrix.causes.facts import Setup
 from repromatrix.hardware import drivers, gpus
 from repromatrix.model import Failure, Observed, Result, Simulation
 from repromatrix.run.attempt import Attempt

@@ -15,7 +15,7 @@ from repromatrix.backends import Reaper
 from repromatrix.backends.base import Launch, Runtime
 from repromatrix.backends.reaper import reaping
 from repromatrix.backends.registry import Backends
-from repromatrix.causes.facts import Setup
+from repromatrix.causes.advice import Setup
 from repromatrix.disk.files import digest, remove_tree
 from repromatrix.environments.build import built_prefix, conda_prefix
 from repromatrix.environments.cache import make_room

@@ -20,12 +20,11 @@ from repromatrix.model import (
     Control,
     FrozenModel,
     Result,
+    Shard,
     ShardOrigin,
     StoredFile,
     VariantWheels,
 )
-from repromatrix.model import RunOptions as RunOptions
-from repromatrix.model import Shard as Shard
 from repromatrix.store import upgrade
 from repromatrix.util.credentials import without_credentials
 

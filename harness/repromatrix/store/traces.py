@@ -97,7 +97,7 @@ Event = tuple[Call, str]  # the call, and `forward` or the kind of its gradients
 
 
 @dataclass
-class Process:
+class TracedProcess:
     """What one process of a cell did, in order."""
 
     rank: int
@@ -112,7 +112,7 @@ class Process:
 class Trace:
     """A cell's processes that called a module, and what was not seen."""
 
-    processes: list[Process] = field(default_factory=list)
+    processes: list[TracedProcess] = field(default_factory=list)
     unseen: set[str] = field(default_factory=set)  # keys of GAPS and BLIND_SPOTS
 
     @property
@@ -151,7 +151,7 @@ def _parse(lines: Iterable[bytes]) -> Trace:
     for line in lines:
         entry = json.loads(line)
         if "process" in entry:
-            readers.append(_ProcessReader(Process(entry["process"])))
+            readers.append(_ProcessReader(TracedProcess(entry["process"])))
         elif "unseen" in entry:
             trace.unseen.add(entry["unseen"])
         else:
@@ -181,7 +181,7 @@ def _parse(lines: Iterable[bytes]) -> Trace:
 class _ProcessReader:
     """Builds a process's tree of calls from entries that are written as each call returns."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: TracedProcess) -> None:
         self.process = process
         self.waiting: dict[int, list[Call]] = {}  # by the caller that has not returned
         self._sketches: dict[int, Sketch] = {}

@@ -22,7 +22,6 @@ from repromatrix.backends.base import (
     base_image,
     describe_command,
     parse_description,
-    prefix_variables,
 )
 from repromatrix.backends.docker.container import (
     Container,
@@ -39,6 +38,7 @@ from repromatrix.backends.docker.engine import (
     engine_errors,
     fetch_image,
 )
+from repromatrix.environments.contents import prefix_variables
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.hardware.cuda_driver import visible_device_variables
 from repromatrix.hardware.inventory import inventory

@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable
 
 from more_itertools import map_reduce
 
-from repromatrix.store.traces import Call, Process
+from repromatrix.store.traces import Call, TracedProcess
 from repromatrix.util.text import count
 
 Pairs = dict[Call, Call]  # from the cell's call to the reference's
 
 
-def align(our_process: Process, their_process: Process) -> tuple[Pairs, str | None]:
+def align(our_process: TracedProcess, their_process: TracedProcess) -> tuple[Pairs, str | None]:
     """Return the calls that two processes have in common, and what keeps the rest apart."""
     ours, theirs = our_process.roots, their_process.roots
     our_calls, their_calls = map_reduce(ours, _module), map_reduce(theirs, _module)

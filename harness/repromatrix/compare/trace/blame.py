@@ -9,7 +9,7 @@ from repromatrix.compare.trace.alignment import Pairs, align
 from repromatrix.compare.trace.errors import has_nan, name_of
 from repromatrix.compare.trace.jumps import JUMP, Point, Walk
 from repromatrix.model import Divergence, Layer, LayerKind
-from repromatrix.store.traces import Call, Process, Tensors, Trace
+from repromatrix.store.traces import Call, Tensors, Trace, TracedProcess
 
 _DRIFT = 1e-2  # an error that grows this large is a divergence, even with no jump
 _CUDNN_LAYERS = ("Conv", "RNN", "LSTM", "GRU")
@@ -105,7 +105,7 @@ def _compare(ours: Trace, theirs: Trace, least_noise: float) -> TraceComparison:
 
 
 def _compare_process(
-    ours: Process, theirs: Process, least_noise: float, is_whole: bool
+    ours: TracedProcess, theirs: TracedProcess, least_noise: float, is_whole: bool
 ) -> TraceComparison:
     pairs, obstacle = align(ours, theirs)
     walk = Walk(ours, pairs, least_noise)
@@ -147,7 +147,7 @@ def _drift(outermost: list[Point], pairs: Pairs, least_noise: float) -> Fault | 
     return None
 
 
-def _missing_gradient(process: Process, pairs: Pairs) -> Fault | None:
+def _missing_gradient(process: TracedProcess, pairs: Pairs) -> Fault | None:
     """Find a weight that is trained on one side alone, which leaves no error to jump."""
     calls = [call for call, what in process.events if what == "forward" and call in pairs]
     ours, theirs = set(), set()
@@ -165,7 +165,7 @@ def _missing_gradient(process: Process, pairs: Pairs) -> Fault | None:
     return None
 
 
-def _lone_result(process: Process, pairs: Pairs) -> str | None:
+def _lone_result(process: TracedProcess, pairs: Pairs) -> str | None:
     for call in process.roots:
         if call in pairs:
             ours = errors.without_caches(call.outputs)

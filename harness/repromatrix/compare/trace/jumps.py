@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from repromatrix.compare.trace import errors
 from repromatrix.compare.trace.alignment import Pairs
-from repromatrix.store.traces import Call, Process, Sketch
+from repromatrix.store.traces import Call, Sketch, TracedProcess
 
 JUMP = 16  # times the worst error before it
 # A backward pass subtracts nearly equal numbers, and Adam magnifies what is left of them.
@@ -29,7 +29,7 @@ class Walk:
     Up to that jump, it tracks how much error rounding has built up.
     """
 
-    def __init__(self, process: Process, pairs: Pairs, least_noise: float) -> None:
+    def __init__(self, process: TracedProcess, pairs: Pairs, least_noise: float) -> None:
         self.pairs = pairs
         self.points: list[Point] = []
         self.jump: Point | None = None

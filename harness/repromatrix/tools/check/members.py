@@ -26,7 +26,7 @@ from repromatrix.packages.releases import download
 from repromatrix.predict.contents import Contents, InstalledContents, WheelContents, reading
 from repromatrix.predict.elf import DamagedError
 from repromatrix.predict.wheels import cached, named, scan_contents
-from repromatrix.tools.check.wheels import OnRead
+from repromatrix.tools.check.checker import OnRead
 from repromatrix.util.verbose import run_command
 
 _CUDA_LIBRARY = re.compile(r"lib(cudart|cublas|cudnn)(?:[-.][0-9a-f]{8})?\.so\.(\d+)")

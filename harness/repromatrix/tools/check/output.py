@@ -18,7 +18,7 @@ from repromatrix.predict.rules import (
     main_architectures,
 )
 from repromatrix.report.markdown import escape, pipe_table
-from repromatrix.tools.check.wheels import GIVE_UP_AFTER, CheckResult, WheelPrediction, newest_with
+from repromatrix.tools.check.checker import GIVE_UP_AFTER, CheckResult, WheelPrediction, newest_with
 from repromatrix.util.text import one_line
 
 _CAVEAT = "These are predictions. 'compatible' means that no mismatch was found, and is not a pass."

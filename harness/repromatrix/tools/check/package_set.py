@@ -17,6 +17,14 @@ from repromatrix.packages.frameworks import framework_of
 from repromatrix.packages.releases import Release
 from repromatrix.predict.cells import FAILURES
 from repromatrix.predict.rules import WORST_FIRST, Hardware, architecture_sets, predict_wheel
+from repromatrix.tools.check.checker import (
+    CheckResult,
+    OnRead,
+    SetVerdict,
+    WheelPrediction,
+    newest_compatible,
+    own_index,
+)
 from repromatrix.tools.check.conflicts import (
     Conflict,
     binary_conflicts,
@@ -26,14 +34,6 @@ from repromatrix.tools.check.conflicts import (
 )
 from repromatrix.tools.check.members import Members, is_cuda_library, read_installed
 from repromatrix.tools.check.resolver import SetResolver, has_wheel
-from repromatrix.tools.check.wheels import (
-    CheckResult,
-    OnRead,
-    SetVerdict,
-    WheelPrediction,
-    newest_compatible,
-    own_index,
-)
 from repromatrix.util.text import count
 from repromatrix.util.versions import major_minor, name_of
 

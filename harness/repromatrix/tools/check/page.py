@@ -25,7 +25,7 @@ from repromatrix.packages.releases import WheelLink
 from repromatrix.predict.rules import Hardware, predict_wheel
 from repromatrix.predict.wheels import wheel_behind
 from repromatrix.report.page.document import Interned, render_document
-from repromatrix.tools.check.wheels import (
+from repromatrix.tools.check.checker import (
     NoWheelError,
     OnRead,
     is_wheel_path,

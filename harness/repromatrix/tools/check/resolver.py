@@ -20,14 +20,14 @@ from repromatrix.packages.index_settings import INDEX_OPTION, chosen_indexes
 from repromatrix.packages.pythons import OUR_PYTHON, PYTHONS
 from repromatrix.packages.releases import Release, Releases
 from repromatrix.predict.wheels import named, wheel_at
-from repromatrix.tools.check.members import Member, Members, is_cuda_library, member_at
-from repromatrix.tools.check.wheels import (
+from repromatrix.tools.check.checker import (
     OnRead,
     is_pinned,
     is_wheel_path,
     own_index,
     parse_requirement,
 )
+from repromatrix.tools.check.members import Member, Members, is_cuda_library, member_at
 from repromatrix.util.credentials import without_credentials
 from repromatrix.util.versions import major_minor, name_of, satisfies
 

@@ -11,6 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
+from repromatrix.causes.advice import UNKNOWN_SETUP, Setup
 from repromatrix.causes.classify import (
     INFERRED,
     QUOTED_EXCEPTION,
@@ -20,7 +21,6 @@ from repromatrix.causes.classify import (
     RuleMatcher,
     error_lines,
 )
-from repromatrix.causes.facts import UNKNOWN_SETUP, Setup
 from repromatrix.causes.lines import clean_lines
 from repromatrix.causes.rules import rule_book
 from repromatrix.errors import ReproMatrixError, UsageError
@@ -28,7 +28,7 @@ from repromatrix.hardware import gpus
 from repromatrix.model import Cause, Prediction
 from repromatrix.packages.frameworks import BuildIndex, framework_of, frameworks, plain_name
 from repromatrix.predict.rules import Hardware, driver_too_old
-from repromatrix.tools.check.wheels import predict_release
+from repromatrix.tools.check.checker import predict_release
 from repromatrix.tools.explain.environment import LANDMARKS, ReportedEnvironment, read_environment
 
 MAX_EVIDENCE = 1000

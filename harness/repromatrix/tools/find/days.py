@@ -18,7 +18,7 @@ from repromatrix.packages.releases import Release, Releases
 from repromatrix.predict.rules import Hardware
 from repromatrix.store.runs import now
 from repromatrix.tools.bisect.trials import CellRunner, Trial, variant_with
-from repromatrix.tools.check.wheels import newest_compatible, predict_release
+from repromatrix.tools.check.checker import newest_compatible, predict_release
 from repromatrix.tools.find.failures import PYTHON, FailureClues, read_clues
 from repromatrix.tools.find.subject import ANY
 from repromatrix.util.versions import major_minor, name_of

@@ -13,8 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from repromatrix.disk.files import read_text, read_toml, table
-from repromatrix.environments.project_sources import url_of
-from repromatrix.environments.requirements import RequirementsFile
+from repromatrix.environments.requirements import RequirementsFile, url_of
 from repromatrix.errors import UsageError
 from repromatrix.tools.init.requirements import (
     egg_name,

@@ -5,7 +5,7 @@ import re
 from packaging.utils import canonicalize_name
 
 from repromatrix.causes.tracebacks import packages_in
-from repromatrix.environments.project_sources import cuda_of_index, is_public
+from repromatrix.environments.requirements import cuda_of_index, is_public
 from repromatrix.errors import HarnessError
 from repromatrix.packages.frameworks import framework_of, frameworks, plain_name
 from repromatrix.packages.modules import also_needed_by, is_known

@@ -15,8 +15,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from repromatrix.disk.files import table, tables
-from repromatrix.environments.project_sources import (
+from repromatrix.environments.requirements import (
     CELL_PLATFORM,
+    RequirementsFile,
     cuda_of_index,
     is_public,
     located,
@@ -25,7 +26,6 @@ from repromatrix.environments.project_sources import (
     url_of,
     with_url,
 )
-from repromatrix.environments.requirements import RequirementsFile
 from repromatrix.errors import UsageError
 from repromatrix.matrix.values import is_git, is_path
 from repromatrix.packages.pythons import python_of
