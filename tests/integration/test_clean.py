@@ -81,10 +81,14 @@ def test_eviction_frees_the_wheels_and_uv_can_install_them_again(project, index,
 
     project.run("--where", "stack=first")
     assert links_to_their_files()
+    launchers = list(cache.glob("*/launchers/*/*/*/python"))
+    assert launchers
     project.command = SHORT_DISK
     project.run("--where", "stack=second")
     assert links_to_their_files() == []
     assert outcome(project.run("--where", "stack=first")[0]) == "pass"
+    project.cli("clean", "--days", "0", "--yes")
+    assert not any(launcher.exists() for launcher in launchers)
 
 
 # A user's files, in folders that are named like ours.

@@ -10,8 +10,7 @@ import psutil
 import pytest
 
 from repromatrix.backends.base import Launch
-from repromatrix.backends.docker.container import OWNER_LABEL, create_container, gpu_request
-from repromatrix.backends.docker.engine import Engine
+from repromatrix.backends.docker.engine import OWNER_LABEL, Engine, create_container, gpu_request
 from repromatrix.errors import HarnessError
 from support import images
 from support.gpu_host import T4

@@ -12,7 +12,7 @@ import termios
 import psutil
 import pytest
 
-from repromatrix.backends.docker.container import OWNER_LABEL
+from repromatrix.backends.docker.engine import OWNER_LABEL
 from repromatrix.hardware.inventory import LEASES
 from support.gpu_host import T4
 from support.project import HERE, wait_until

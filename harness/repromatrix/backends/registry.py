@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from repromatrix.backends import AUTO, BACKENDS, Reaper
 from repromatrix.backends.base import Backend
-from repromatrix.environments import launcher
+from repromatrix.environments import sources
 from repromatrix.errors import HarnessError
 from repromatrix.model import Variant
 
@@ -47,7 +47,7 @@ class Backends:
                 if asked != AUTO:
                     self._say(f"backend: {asked}, as asked")
             # So that an engine which stops answering cannot move a build to this host.
-            launcher.backend_name = self._chosen[asked]
+            sources.backend_name = self._chosen[asked]
             return self._chosen[asked]
 
     def first_that_works(self) -> str:

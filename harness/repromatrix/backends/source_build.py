@@ -1,12 +1,14 @@
 """Runs the code of source packages for uv: in a container, or else with clean variables.
 
-`environments/launcher.py` starts this program for each call of a build backend.
+The launcher in `environments/uv.py` starts this program for each call of a build backend.
 """
 
 import contextlib
 import json
 import os
+import platform
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -18,15 +20,24 @@ from repromatrix.backends import AUTO, SYSTEM_PATH, Reaper
 from repromatrix.backends.base import Backend, Launch
 from repromatrix.backends.processes import OWNER_VARIABLE, user_name
 from repromatrix.backends.registry import Backends
-from repromatrix.disk.files import remove_tree, write_durably
-from repromatrix.environments import build_tools
+from repromatrix.disk.files import digest, own_dir, remove_tree, write_durably
+from repromatrix.environments.build import conda_prefix
+from repromatrix.environments.lock import COMPILERS, CondaPackage
+from repromatrix.environments.request import request_of
 from repromatrix.environments.sources import versioning_checkout
 from repromatrix.errors import HarnessError, ReproMatrixError
-from repromatrix.model import Mount
+from repromatrix.model import Mount, Variant
 from repromatrix.packages import offline
 
 _IN_UV_CACHE = re.compile(r"(sdists-v\d+/.+?/src|git-v\d+/checkouts/[^/]+/[^/]+)/")
 _NAME_A_FILE = ("build_wheel.txt", "prepare_metadata_for_build_wheel.txt")
+# What conda-forge must give for each program that a build may call, if the image lacks it.
+_TOOLS = {
+    **dict.fromkeys(("cc", "gcc", "c++", "g++", "ar"), (*COMPILERS, "libxcrypt")),
+    "gfortran": ("gfortran 13.*",),
+    "make": ("make",),
+    "git": ("git",),
+}
 _HINT = (
     "repromatrix: this build ran in a container, without the network or this host's libraries. "
     "If it needs them and you trust it, use --backend local."
@@ -65,10 +76,67 @@ class Hook:
         return variables
 
 
+class MissingTools:
+    """Keeps a folder of stand-ins for the end of a build's PATH, which tell what it needs.
+
+    Most builds need no tool, and a compiler is a large download.
+    """
+
+    def __init__(self, scratch: Path) -> None:
+        self.folder, self.calls = scratch / "stand-ins", scratch / "calls"
+        self.folder.mkdir()
+        self.calls.mkdir()
+        for name in _TOOLS:
+            # It waits to be ended. If it failed, the build might just skip its compiled parts.
+            call = shlex.quote(str(self.calls / name))
+            (self.folder / name).write_text(f"#!/bin/sh\n: >{call}\nexec sleep 3600\n", "utf-8")
+            (self.folder / name).chmod(0o755)
+
+    def called(self) -> str | None:
+        for stand_in in self.folder.iterdir():
+            if (self.calls / stand_in.name).exists():
+                return stand_in.name
+        return None
+
+    def fetch_called(self) -> contextlib.AbstractContextManager[Path]:
+        """Yield a prefix that has the tool that was called, whose stand-in then goes."""
+        name = self.called()
+        assert name
+        specs = _TOOLS[name]
+        for other, its_specs in _TOOLS.items():
+            if its_specs == specs:
+                (self.folder / other).unlink()
+        request = request_of(Variant(stack=name), Path(), with_pytest=False)
+        return conda_prefix(request, _solved(name, specs))
+
+
+def _tool_variables(prefix: Path) -> dict[str, str]:
+    """Python 3.7 and older look for crypt.h and the C library where a plain image has neither."""
+    sysroot = next(prefix.glob("*/sysroot"), None)
+    if not (sysroot and (prefix / "include" / "crypt.h").exists()):
+        return {}
+    return {"CPATH": str(prefix / "include"), "LDFLAGS": shlex.quote(f"-Wl,--sysroot={sysroot}")}
+
+
+def _solved(name: str, specs: tuple[str, ...]) -> tuple[CondaPackage, ...]:
+    """The answer is kept, so that later builds get the same tool at once, also offline."""
+    from repromatrix.environments import conda  # slow to import
+
+    kept = own_dir() / "build-tools" / f"{digest([specs, platform.machine()])}.json"
+    if not kept.exists():
+        if offline.enabled:
+            raise HarnessError(
+                f"it calls {name}, which the base image lacks, and this run is offline. Set "
+                "REPROMATRIX_BASE_IMAGE to an image that has it, or use --backend local."
+            )
+        write_durably(kept, conda.CONDA_PACKAGES.dump_json(conda.solve(specs, None)))
+    return conda.CONDA_PACKAGES.validate_json(kept.read_bytes())
+
+
 def _run_isolated(backend: Backend, hook: Hook) -> int:
     """Return the exit status. A build that calls a tool which the image lacks restarts with it."""
     outputs, installed = [hook.venv, *_wheel_folders(hook)], _installed(hook.venv)
-    missing = build_tools.MissingTools(hook.scratch)
+    missing = MissingTools(hook.scratch)
     mounts = _source_mounts(hook)
     for path in (*outputs, hook.scratch / "home", hook.scratch / "tmp", missing.calls):
         mounts.append(Mount(path=str(path), writable=True))
@@ -94,13 +162,13 @@ def _attempt(
     hook: Hook,
     mounts: Sequence[Mount],
     tools: Sequence[Path],
-    missing: build_tools.MissingTools,
+    missing: MissingTools,
 ) -> int | None:
     """Return None if the build was stopped for want of a tool."""
     variables = hook.variables
     for prefix in tools:
         variables["PATH"] += f":{prefix}/bin"
-        variables |= build_tools.variables_for(prefix)
+        variables |= _tool_variables(prefix)
     variables["PATH"] += f":{missing.folder}"
     owner = f"{variables[OWNER_VARIABLE]}-{hook.scratch.name}."
     launch = Launch(hook.command, hook.tree, variables | {OWNER_VARIABLE: owner}, owner, mounts)

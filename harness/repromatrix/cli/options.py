@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from repromatrix.backends import AUTO, BACKENDS
-from repromatrix.environments import launcher
+from repromatrix.environments import sources
 from repromatrix.errors import UsageError
 from repromatrix.results.merge import MatrixStore
 from repromatrix.store.runs import Store
@@ -19,7 +19,7 @@ DEFAULT_BACKEND = BackendChoice(AUTO)
 
 
 def _build_sources_there(backend: str) -> str:
-    launcher.backend_name = BackendChoice(backend).value
+    sources.backend_name = BackendChoice(backend).value
     return backend
 
 

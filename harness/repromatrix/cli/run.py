@@ -26,7 +26,7 @@ from repromatrix.cli.options import (
     repeat_options,
 )
 from repromatrix.cli.report import emit, is_free
-from repromatrix.environments import launcher
+from repromatrix.environments import sources
 from repromatrix.environments.lock import LockFile
 from repromatrix.environments.provider import open_matrix
 from repromatrix.errors import UsageError
@@ -136,7 +136,7 @@ def command(
     shards = []
     with showing_progress() as progress:
         for assignment in assignments:
-            launcher.backend_name = assignment.options.backend
+            sources.backend_name = assignment.options.backend
             with _executor(matrix, assignment, store.root, progress) as executor:
                 scheduler = Scheduler(matrix, lock, store, run, assignment, executor, progress)
                 shards.append(scheduler.run(_command_to_repeat(assignment.options, results)))

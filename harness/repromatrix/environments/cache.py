@@ -17,7 +17,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from repromatrix.disk.filelock import has_lock_file, lock_path, try_lock, wait_for_lock
-from repromatrix.disk.files import cache_dir, own_dir, remove_tree
+from repromatrix.disk.files import cache_dir, digest, own_dir, remove_tree
 from repromatrix.errors import HarnessError
 from repromatrix.util.text import one_line
 from repromatrix.util.verbose import run_command
@@ -106,6 +106,12 @@ def remove_prefix(prefix: Path) -> None:
         prefix.chmod(0o755)
         (prefix / COMPLETE).unlink()
     remove_tree(prefix)
+    remove_tree(launchers_of(prefix))
+
+
+def launchers_of(base: Path) -> Path:
+    """Return the folder for the scripts that uv takes for this prefix's Python."""
+    return own_dir() / "launchers" / digest(str(base))
 
 
 def remove_half_built() -> bool:

@@ -16,6 +16,10 @@ from repromatrix.model import FrozenModel
 from repromatrix.util.credentials import identity_of
 from repromatrix.util.verbose import run_command
 
+# Where they are built, from `--backend`. Like `offline.enabled`, it holds for the whole process,
+# because any resolution or install, in any command, may start a build.
+backend_name = "auto"
+
 _METADATA_FILES = (*PROJECT_FILES, "*requirements*.txt", "requirements/*")
 _VERSION_FROM_GIT = re.compile(
     rb"setuptools[-_]scm|use_scm_version|[-_]vcs\b|vcs[-_]|version(?:ingit|eer)|[-_]versioning"

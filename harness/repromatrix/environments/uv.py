@@ -1,8 +1,17 @@
-"""Resolving and installing with uv, and telling from its messages whose failure it was."""
+"""Resolving and installing with uv, and telling from its messages whose failure it was.
 
+uv stays on this host, where it has the indexes, their credentials and the cache. Its Python is a
+script of ours, the *launcher*, which is then also the `python` of each virtual environment that uv
+builds in. So each call of a build backend goes to `backends/source_build.py`.
+"""
+
+import json
 import os
+import platform
 import re
+import shlex
 import subprocess
+import sys
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,9 +24,9 @@ import tomli_w
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
-from repromatrix.disk.files import own_dir
-from repromatrix.environments.cache import FROM_INDEXES
-from repromatrix.environments.launcher import launcher_for, launcher_variables
+from repromatrix.disk.files import cache_dir, digest, own_dir, write_durably
+from repromatrix.environments import sources
+from repromatrix.environments.cache import FROM_INDEXES, launchers_of
 from repromatrix.environments.lock import OLDEST_GLIBC, IndexPackage, glibc_minor, most_portable
 from repromatrix.environments.request import PRE, EnvironmentRequest
 from repromatrix.errors import BuildFailedError, HarnessError, UnavailableError
@@ -74,6 +83,25 @@ _NOT_CACHED = re.compile(
     r"(?:Because|Failed to download(?: and build)?) `?([\w.-]+)[^\n]*"
     r"(?:was not found in the (?:cache|provided)|needs to be downloaded|\n.*(?:Network|Remote Git))"
 )
+
+_LAUNCHER = """\
+#!/bin/sh
+if [ "$1" = -I ]; then
+    # uv asks about the Python, and makes virtual environments from its "base executable".
+    # The base's Python answers, once for all, since another may hold a stranger's packages.
+    answer={folder}/answer.json
+    if [ ! -s "$answer" ]; then
+        claim='import sys; sys._base_executable = sys.argv.pop()'
+        {python} -I -S -B -c "$claim; $4" {folder}/{base}/python >"$answer.$$" || exit
+        mv "$answer.$$" "$answer"
+    fi
+    exec sed s/{base}/{prefix}/g "$answer"
+fi
+# The working folder and the start of the PATH are the package's, so ours must not look there.
+tree=$(pwd -P) && cd / || exit
+export PATH="${{PATH#*:}}" PYTHONPATH="$REPROMATRIX_MODULES"
+exec "$REPROMATRIX_PYTHON" -m repromatrix.backends.source_build "$0" "$tree" "$2"
+"""
 
 
 @dataclass(frozen=True)
@@ -214,10 +242,8 @@ class Uv:
     def install_wheel(self, package: IndexPackage, folder: Path) -> None:
         """Install it into a folder of its own, whichever glibc this host has."""
         oldest = min(glibc for glibc in _GLIBCS if glibc >= package.glibc)
-        platform = f"--python-platform={self.machine}-manylinux_2_{oldest}"
-        replace(self, python=self.base / "bin/python").install(
-            [package.line], platform, f"--prefix={folder}"
-        )
+        flags = f"--python-platform={self.machine}-manylinux_2_{oldest}", f"--prefix={folder}"
+        replace(self, python=self.base / "bin/python").install([package.line], *flags)
 
     def uninstall(self, names: Sequence[str]) -> None:
         replace(self, options=())._run(["uninstall", "--requirements"], names, {})
@@ -238,8 +264,8 @@ class Uv:
                 Path(folder, name).write_text(text, "utf-8")
             variables, our_error = _variables(), Path(folder, "error")
             if self.request:
-                command.append(str(launcher_for(self.python.parents[1], self.base)))
-                variables |= launcher_variables(self.python, self.request, our_error)
+                command.append(str(_launcher_for(self.python.parents[1], self.base)))
+                variables |= _launcher_variables(self.python, self.request, our_error)
             else:
                 command += [str(self.python), "--no-build"]
             try:
@@ -263,6 +289,43 @@ class Uv:
         if self.advice and isinstance(error, HarnessError) and not offline.enabled:
             return HarnessError(f"{error} ({self.advice})")
         return error
+
+
+def _launcher_for(prefix: Path, base: Path) -> Path:
+    # The answer that is kept depends on the host and on uv too.
+    uv_changed = os.stat(find_uv_bin()).st_mtime
+    key = digest([_LAUNCHER, platform.release(), platform.libc_ver(), uv_changed])
+    folder = launchers_of(base) / key
+    launcher = folder / prefix.name / "python"
+    if not launcher.exists():
+        script = _LAUNCHER.format(
+            folder=shlex.quote(str(folder)),
+            python=shlex.quote(f"{base}/bin/python"),
+            base=base.name,
+            prefix=prefix.name,
+        )
+        write_durably(launcher, os.fsencode(script))
+    if not os.access(launcher, os.X_OK):
+        launcher.chmod(0o755)
+    return launcher
+
+
+def _launcher_variables(python: Path, request: EnvironmentRequest, error: Path) -> dict[str, str]:
+    """Return what the launcher needs from uv's variables. If our side fails, `error` says why."""
+    settings = {
+        "backend": sources.backend_name,
+        "python": str(python),
+        "projects": {s.key: str(s.path(request.folder)) for s in request.projects()},
+        "offline": offline.enabled,
+        "error": str(error),
+    }
+    return {
+        "PATH": os.environ.get("PATH") or os.defpath,  # to which uv adds the package's own
+        "REPROMATRIX_BUILD": json.dumps(settings),
+        "REPROMATRIX_CACHE": str(cache_dir()),
+        "REPROMATRIX_PYTHON": sys.executable,
+        "REPROMATRIX_MODULES": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
 
 
 def _index_settings(options: Sequence[str]) -> dict[str, Any]:

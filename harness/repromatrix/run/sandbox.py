@@ -7,7 +7,7 @@ from pathlib import Path
 from repromatrix.backends import AUTO
 from repromatrix.backends.reaper import reaping
 from repromatrix.backends.registry import Backends
-from repromatrix.environments import launcher
+from repromatrix.environments import sources
 from repromatrix.errors import HarnessError, UsageError
 from repromatrix.matrix.load import Matrix
 from repromatrix.matrix.scripts import is_from_a_report
@@ -66,7 +66,7 @@ def _contained(asked: str, why: str, variants: Collection[Variant]) -> str:
         except HarnessError as error:
             problem = str(error)
         else:
-            launcher.backend_name = backend  # its source packages are a stranger's code too
+            sources.backend_name = backend  # its source packages are a stranger's code too
             return backend
     raise UsageError(
         f"{why}, so it runs only in a container, and none can start: {problem}\n"

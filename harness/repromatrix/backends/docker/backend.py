@@ -23,20 +23,18 @@ from repromatrix.backends.base import (
     describe_command,
     parse_description,
 )
-from repromatrix.backends.docker.container import (
+from repromatrix.backends.docker.engine import (
+    DEADLINE,
     Container,
+    Engine,
     advising_on_gpus,
+    connect,
     create_container,
+    engine_errors,
+    fetch_image,
     remove_containers,
     remove_orphans,
     run_attached,
-)
-from repromatrix.backends.docker.engine import (
-    DEADLINE,
-    Engine,
-    connect,
-    engine_errors,
-    fetch_image,
 )
 from repromatrix.environments.contents import prefix_variables
 from repromatrix.errors import HarnessError, UnavailableError
