@@ -10,8 +10,8 @@ from pathlib import Path
 
 from repromatrix.environments import conda
 from repromatrix.packages.releases import Releases, download
-from repromatrix.predict.contents import PlainReader
 from repromatrix.predict.elf import PTX, SASS, Elf
+from repromatrix.predict.wheels import PlainReader
 
 PROJECT, VERSION, LIBRARY = "mxnet-cu110", "1.8.0.post0", "mxnet/libmxnet.so"
 Counts = Counter[tuple[int, int]]

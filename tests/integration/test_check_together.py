@@ -70,6 +70,13 @@ def test_a_requirements_file_is_held_against_every_gpu_that_is_named(tmp_path):
     assert (bad.outcome, bad.changes) == ("kernel-mismatch", {"torch": "2.4.0"})
 
 
+def test_the_advice_comes_from_the_indexes_that_the_file_names(index, tmp_path):
+    files = torch_exporting("12.1", [OLD], "sm_60 sm_70")
+    index.add("torch", "2.3.0", files=files, tag=LINUX, section="private")
+    (tmp_path / "r.txt").write_text(f"--extra-index-url {index.root}/private\ntorch\n")
+    assert together(files=[tmp_path / "r.txt"], on=["P100"]).changes == {"torch": "2.3.0"}
+
+
 def test_a_numpy_that_is_too_new_is_a_conflict_only_where_it_would_be_installed(index, tmp_path):
     files = {"k.so": extension([]), "n.so": elf({".rodata": b"numpy.core._multiarray_umath\0"})}
     index.add("old", "1.0", ["numpy"], files=files, tag=LINUX)

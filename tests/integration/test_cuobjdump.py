@@ -6,8 +6,8 @@ import subprocess
 from collections import Counter
 
 from repromatrix.environments import conda
-from repromatrix.predict.contents import PlainReader
 from repromatrix.predict.elf import PTX, SASS, Elf
+from repromatrix.predict.wheels import PlainReader
 
 KERNEL = ".version {isa}\n.target sm_{arch}\n.address_size 64\n.visible .entry k() {{ ret; }}\n"
 

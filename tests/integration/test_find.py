@@ -104,6 +104,13 @@ def test_with_a_gpu_only_builds_that_load_there_are_tried(project, index):
     assert [(b["reason"], b["fails"]) for b in answer["blockers"]] == [("does-not-load", "2.0")]
 
 
+def test_a_first_release_that_does_not_load_is_an_answer_and_no_usage_error(project, index):
+    files = {"mxnet/__init__.py": "", "mxnet/lib.so": library("sm_80")}
+    index.add("mxnet", "1.0", files=files, tag=LINUX)
+    (blocker,) = found(project, "import mxnet", "--gpu", "P100", status=1)["blockers"]
+    assert "mxnet 1.0 would not load on P100" in blocker["evidence"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -30,6 +30,7 @@ def test_with_no_engine_each_command_refuses_before_it_asks_for_a_package(projec
         "export reproducer-",
         "shell reproducer-",
         "bisect reproducer --package widget",
+        "bisect --between reproducer- reproducer-",
         "find reproducer",
         "find reproducer.py",
     ):

@@ -12,10 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from repromatrix.predict.contents import DeflatedReader, PlainReader
 from repromatrix.predict.elf import DamagedError, open_elf
 from repromatrix.predict.rules import Hardware, predict_wheel
-from repromatrix.predict.wheels import scan
+from repromatrix.predict.wheels import DeflatedReader, PlainReader, scan
 from support.binaries import LINUX, container, elf, library, torch_files
 from support.index import wheel
 from support.project import REPOSITORY

@@ -5,10 +5,8 @@ import zipfile
 
 import pytest
 
-from repromatrix.predict.contents import WheelContents
-from repromatrix.predict.wheels import named
-from repromatrix.tools.check.conflicts import binary_conflicts, declared_conflicts
-from repromatrix.tools.check.members import member_in
+from repromatrix.predict.wheels import WheelContents, named
+from repromatrix.tools.check.conflicts import binary_conflicts, declared_conflicts, member_in
 from repromatrix.tools.check.package_set import SetJudge
 from support.binaries import LINUX, container, elf, extension, library, torch_exporting
 from support.index import wheel

@@ -144,7 +144,7 @@ def _main_kernels(wheel: Wheel, sets: list[GpuCode], hardware: Hardware) -> Find
 
 
 def _other_kernels(wheel: Wheel, main: GpuCode, hardware: Hardware) -> Finding | None:
-    """Return the surest of what may still fail where the main kernels load."""
+    """Look for kernels that fail although the main ones load, the most certain failure first."""
     if embedded := wheel.embedded:
         outcome, reason = _on_gpu(embedded, wheel.cuda, hardware)
         if outcome not in _LOADS:

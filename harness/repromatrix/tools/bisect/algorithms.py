@@ -26,7 +26,7 @@ def narrow(
 
     `middle_of` picks the position to try between two others, or None if there is none.
     """
-    # A skip splits its gap in two. Taking gaps in turn steps over a long run of skips.
+    # A skip splits its gap in two. Going breadth first gets past a long run of skips quickly.
     gaps = deque([(same, changed)])
     while gaps:
         near, far = gaps.popleft()

@@ -25,7 +25,7 @@ from repromatrix.tools.bisect.trials import CellRunner, Trial, variant_with
 from repromatrix.util.text import list_some
 from repromatrix.util.versions import major_minor, name_of, parse_version, satisfies, to_specifier
 
-_EARLIEST = "2012-01-01"  # before wheels, and before any release that knew Python 3.6
+_EARLIEST = "2012-01-01"  # before wheels, and before any release that supports Python 3.6
 
 
 class Axis:
@@ -115,9 +115,9 @@ class ReleaseAxis(Axis):
     def __init__(
         self, cells: Sequence[CellRunner], package: str, start: str | None, end: str | None
     ) -> None:
-        """`cells` differ only in this package. What it does not need follows the first's lock."""
+        """`cells` differ only in this package. Unrelated packages keep the first one's versions."""
         self.package = package
-        # The index's package of that name may be anybody's, unless a cell takes it from there.
+        # If no cell takes it from the index, the index's package of that name may be a stranger's.
         if all(package in cell.request(cell.spec.variant).source_names() for cell in cells):
             raise UsageError(
                 f"--package {package}: {cells[0].spec.cell_id} takes it from a path or from git, "
@@ -279,7 +279,7 @@ class ReleaseAxis(Axis):
     def _lock(
         self, cell: CellRunner, variant: Variant, seed: LockedEnvironment | None
     ) -> tuple[LockedEnvironment, bool]:
-        """Resolve, moving other packages if needed, or else overriding them. Say if it overrode."""
+        """Resolve, as a last resort ignoring what others require of the package. Say if it did."""
         try:
             return cell.lock(variant, seed, fresh=seed is None), False
         except UnavailableError:
@@ -301,8 +301,11 @@ class ReleaseAxis(Axis):
     def _run_on_its_day(
         self, label: str, release: Release, variant: Variant, lock: LockedEnvironment
     ) -> Trial | None:
-        """Return None if that day's packages are those of `lock`, or can no longer be built."""
-        if not release.day:
+        """Run a release with the dependencies of its own day.
+
+        Return None if those are the versions in the matrix's lock, or can no longer be built.
+        """
+        if not (release.day and self._others(lock)):
             return None
         request, chosen = self.cell.request(variant), _by_name(self._seed.packages)
         _prefer(chosen, self._indirect_dependencies(request, lock, release.day), keep_older=True)
@@ -324,8 +327,6 @@ class ReleaseAxis(Axis):
         self, request: EnvironmentRequest, lock: LockedEnvironment, day: str
     ) -> list[IndexPackage]:
         """Resolve the release in `lock` by itself, as of `day`."""
-        if not self._others(lock):
-            return []
         own = {self.package, *self._undeclared}
         alone = request.changed(
             requirements=[line for line in request.requirements if name_of(line) in own],
@@ -364,7 +365,7 @@ class ReleaseAxis(Axis):
         if not self._others(lock):
             return []
         compiled = {package.name for package in self._others(lock) if package.is_compiled}
-        # This Python may be younger than the release, and its wheels of NumPy then are too.
+        # If this Python is newer than that day, move on to when compiled packages supported it.
         for name in compiled:
             day = max(day, self._index.first_wheel_day(name, self._python) or day)
         try:
@@ -374,6 +375,7 @@ class ReleaseAxis(Axis):
         return [p for p in self._others(dated) if p.has_wheel or p.name not in compiled]
 
     def _others(self, lock: LockedEnvironment) -> list[IndexPackage]:
+        """List all of its packages but the one that is searched."""
         return [package for package in lock.packages if not self._is_searched(package.name)]
 
 
@@ -382,6 +384,7 @@ def _by_name(packages: Iterable[IndexPackage]) -> dict[str, IndexPackage]:
 
 
 def _prefer(chosen: dict[str, IndexPackage], others: list[IndexPackage], keep_older: bool) -> None:
+    """Put `others` into `chosen`. With `keep_older`, never raise a version that is there."""
     for other in others:
         present = chosen.get(other.name, other)
         if not (keep_older and Version(present.version) < Version(other.version)):

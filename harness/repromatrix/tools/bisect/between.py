@@ -127,7 +127,7 @@ def find_blame(cell: CellRunner, package: str, old: Trial, new: Trial) -> Blame:
         culprits = smallest_set(list(others), lambda taken: side_with(taken) == "changed")
         moves = ", ".join(others[name] for name in culprits)
         if package_moved:
-            # What moves even when the old versions are preferred, the new release requires.
+            # If a culprit still moves when the old versions are preferred, the release needs it.
             nearest = replace(new, lock=cell.lock(new.variant, old.lock))
             if differing(_contents(old), _contents(nearest)).keys() & culprits:
                 note = f"The change is in {moves}, which {new.label} requires."

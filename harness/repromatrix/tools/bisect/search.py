@@ -48,7 +48,10 @@ class BisectQuery:
     between: tuple[str, str] | None
 
     def choose_cells(self, matrix: Matrix) -> list[Cell]:
-        """Return the cells to search. This also respells `package` as their stack has it."""
+        """Return the cells to search. This also respells `package` as their stack has it.
+
+        They are all of one case, and nothing else runs, so they alone decide on the sandbox.
+        """
         plan = matrix.plan
         if self.between:
             cells = [named_cell(matrix, prefix) for prefix in self.between]
@@ -155,7 +158,10 @@ class AxisSearch:
         result.notes += axis.notes([step.trial for step in result.change])
 
     def _agrees_with_the_matrix(self, position: int) -> bool:
-        """The user asks about a cell's outcome, which a trial with other dependencies may lack."""
+        """Check that a release has the same outcome with its day's dependencies as in the matrix.
+
+        If not, report the dependency to search instead.
+        """
         if position not in self._in_matrix:
             return True
         axis, sides = self._axis, self._start_at(position)
@@ -171,6 +177,7 @@ class AxisSearch:
         return False
 
     def _inward(self, first: int, last: int) -> None:
+        """Bisect between two ends."""
         sides, end = self._start_at(first), self._trial_at_an_end(last)
         if self._record(sides, last, end) == "same":
             self._found_nothing(
@@ -186,6 +193,7 @@ class AxisSearch:
             self._inward(newer, last)
 
     def _outward(self, start: int, directions: list[int]) -> None:
+        """Search away from one end, towards newer points (1), older ones (-1) or both."""
         sides = self._start_at(start)
         side_at = partial(self._side_at, sides, None)
         found = outward(start, len(self._axis.names), directions, side_at)
@@ -252,7 +260,7 @@ class AxisSearch:
         return True
 
     def _found_nothing(self, headline: str, trial: Trial) -> None:
-        """A change that was passed over says more, so its report stays."""
+        """Keep the report of any change that was passed over, which tells the user more."""
         self._result.headline = self._result.headline or headline
         self._result.problem = self._result.problem or trial.evidence
 
@@ -310,7 +318,7 @@ def _add_layer(result: SearchResult) -> None:
     """Name the layer at the change that a traced search found, and say what it could not see."""
     judge = TraceJudge(Path())
     if result.change and all(step.trial.result.traces for step in result.change):
-        # Steps were judged against the search's start, which other changes may lie behind.
+        # Compare the two sides directly, since other changes may lie between them and the start.
         old, new = (step.trial.result.model_copy(update={"records": ()}) for step in result.change)
         found = judge.judge(Divergence(verdict="identical"), new, old, None)
         result.layer = found.layer

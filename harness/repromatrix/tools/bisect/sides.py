@@ -16,7 +16,8 @@ from repromatrix.store.records import Records, read_stored
 from repromatrix.tools.bisect.algorithms import Side
 from repromatrix.tools.bisect.trials import CellRunner, FlakyError, Trial
 
-_MOST_WOBBLE = 0.1  # of a named result; in more, a search would miss the change that it seeks
+# The relative error that a record may have between two runs. More noise would hide the change.
+_MOST_NOISE = 0.1
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class SideClassifier:
         return SearchStep(name, trial, side, self._difference(trial) if side == "changed" else None)
 
     def side_of(self, trial: Trial, end: Trial | None = None) -> Side:
-        """Any difference is a change. Given the other `end`, only the one that it shows is."""
+        """Any difference from the start is a change. Given an `end`, only one that it has too."""
         start = self.start
         if trial.result.status == "unavailable":
             return "skip"
@@ -70,7 +71,7 @@ class SideClassifier:
         if self._difference(trial) is None:
             return "same"
         if end:
-            # A record that moves between the ends, and back, is not the change that is sought.
+            # Ignore a record that differs here, but is the same at both ends.
             sought, moved = self._moved(end), self._moved(trial)
             if sought and moved and sought.isdisjoint(moved):
                 return "same"
@@ -134,7 +135,7 @@ class SideClassifier:
                 _stop_as_unrepeatable(self.start, f"it passed, and then gave {trial.evidence}")
             steady = _records(start).named().without_wobble()
             wobble = compare_records(self._case, _records(trial.result).named(), steady)
-            if wobble.differs and (wobble.rel_l2 or math.inf) > _MOST_WOBBLE:
+            if wobble.differs and (wobble.rel_l2 or math.inf) > _MOST_NOISE:
                 _stop_as_unrepeatable(self.start, wobble.detail)
         controls = (*start.controls, Control(speed=speed, records=records))
         self._reference = start.model_copy(update={"controls": controls})

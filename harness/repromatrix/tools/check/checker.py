@@ -75,6 +75,7 @@ class Checker:
     deep: bool = False
     every: str | None = None
     on_read: OnRead = lambda _: None
+    options: tuple[str, ...] = ()  # the lines of a requirements file, which may name indexes
 
     def check(self, asked: str) -> CheckResult:
         if is_wheel_path(asked):
@@ -85,13 +86,13 @@ class Checker:
         result = CheckResult([], searched="" if is_pinned(requirement) or self.every else asked)
         for machine, hosts in map_reduce(self.hardware, lambda hardware: hardware.machine).items():
             try:
-                releases = matching_wheels(requirement, machine, self.python)
+                releases = matching_wheels(requirement, machine, self.python, self.options)
             except UnavailableError as error:
                 raise UsageError(f"{error} Check the name, or give a wheel's path.") from None
             except NoWheelError as error:
                 other_machine = "aarch64" if machine == "x86_64" else "x86_64"
                 try:
-                    matching_wheels(requirement, other_machine, self.python)
+                    matching_wheels(requirement, other_machine, self.python, self.options)
                 except NoWheelError:
                     raise error from None
                 result.predictions += [_without_wheel(requirement, host) for host in hosts]
@@ -130,7 +131,7 @@ class Checker:
         """An extension also needs the framework that it pins, whose default build pip takes."""
         prediction = predict_wheel(wheel, hardware)
         if wheel.pins and "+" not in wheel.version and prediction.outcome == "compatible":
-            framework = _default_build(wheel.pins, hardware.machine, self.python)
+            framework = _default_build(wheel.pins, hardware.machine, self.python, self.options)
             if framework and (other := predict_wheel(framework, hardware)).outcome != "compatible":
                 reason = (
                     f"Its own kernels load, but it works only with another build of {wheel.pins} "
@@ -146,9 +147,15 @@ def predict_release(pin: str, hardware: Hardware) -> WheelPrediction:
 
 
 def newest_compatible(
-    requirement: str, hardware: Hardware, python: str | None = None
-) -> WheelPrediction | None:
-    return newest_with("compatible", Checker([hardware], python).check(requirement).predictions)
+    requirement: str, hardware: Hardware, python: str | None = None, options: tuple[str, ...] = ()
+) -> str | None:
+    """Return the newest version in a range that loads on this GPU, if any does."""
+    try:
+        result = Checker([hardware], python, options=options).check(requirement)
+    except NoWheelError:
+        return None
+    found = newest_with("compatible", result.predictions)
+    return found.wheel.version if found else None
 
 
 def newest_with(outcome: str, predictions: list[WheelPrediction]) -> WheelPrediction | None:
@@ -159,6 +166,7 @@ def matching_wheels(
     requirement: Requirement,
     machine: str,
     python: str | None = None,
+    options: tuple[str, ...] = (),
     index: BuildIndex | None = None,
 ) -> list[list[WheelLink]]:
     """Return the wheels of each release that the requirement accepts, newest release first.
@@ -167,7 +175,9 @@ def matching_wheels(
     """
     wanted, pinned = requirement.specifier, is_pinned(requirement)
     by_version = defaultdict(list)
-    for release in Releases((), machine, index or own_index(requirement)).all(requirement.name):
+    for release in Releases(options, machine, index or own_index(requirement)).all(
+        requirement.name
+    ):
         for link in release.wheels:
             if (pinned or not link.file.is_yanked) and (not python or link.fits(python)):
                 by_version[release.version].append(link)
@@ -219,7 +229,7 @@ def _preference(link: WheelLink) -> tuple[bool, bool, str]:
 
 
 def _predict_file(wheel: Wheel, hardware: Hardware) -> WheelPrediction:
-    """A file for Arm implies an Arm host, which any card fits, unless --arch says otherwise."""
+    """Without --arch, a wheel for Arm is taken to run on an Arm host, whatever the GPU."""
     built_for = re.search(r"linux\w*_(x86_64|aarch64)", wheel.file)
     host_is_known = hardware.arch or hardware.machine == "aarch64"
     if built_for and host_is_known and built_for[1] != hardware.machine:
@@ -229,9 +239,11 @@ def _predict_file(wheel: Wheel, hardware: Hardware) -> WheelPrediction:
 
 
 @cache
-def _default_build(pin: str, machine: str, python: str | None) -> Wheel | None:
+def _default_build(
+    pin: str, machine: str, python: str | None, options: tuple[str, ...]
+) -> Wheel | None:
     try:
-        return wheel_behind(matching_wheels(Requirement(pin), machine, python)[0][0])
+        return wheel_behind(matching_wheels(Requirement(pin), machine, python, options)[0][0])
     except (UsageError, UnavailableError):  # the index lacks it, so the user has it from elsewhere
         return None
 

@@ -1,51 +1,208 @@
-"""Judging requirements, or an installed environment, as one: conflicts first, then the GPU."""
+"""Judging requirements, or an installed environment, as one: conflicts first, then the GPU.
+
+`environments/resolve.py` cannot serve here: it installs a Python for this host's CPU, and runs the
+setup.py of a package that has no wheel.
+"""
 
 import contextlib
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from repromatrix.environments.uv import Resolution
+from repromatrix.environments.lock import IndexPackage
+from repromatrix.environments.request import PRE
+from repromatrix.environments.requirements import RequirementsFile
+from repromatrix.environments.uv import Resolution, ResolverInput, Uv
 from repromatrix.errors import HarnessError, ReproMatrixError, UnavailableError, UsageError
-from repromatrix.packages.frameworks import framework_of
-from repromatrix.packages.releases import Release
+from repromatrix.packages import uv_messages
+from repromatrix.packages.frameworks import BuildIndex, framework_of
+from repromatrix.packages.index_settings import INDEX_OPTION, chosen_indexes
+from repromatrix.packages.pythons import OUR_PYTHON, PYTHONS
+from repromatrix.packages.releases import Release, Releases
 from repromatrix.predict.cells import FAILURES
 from repromatrix.predict.rules import WORST_FIRST, Hardware, architecture_sets, predict_wheel
+from repromatrix.predict.wheels import named, wheel_at
 from repromatrix.tools.check.checker import (
     CheckResult,
     OnRead,
     SetVerdict,
     WheelPrediction,
+    is_pinned,
+    is_wheel_path,
     newest_compatible,
     own_index,
+    parse_requirement,
 )
 from repromatrix.tools.check.conflicts import (
     Conflict,
+    Member,
+    Members,
     binary_conflicts,
     declared_conflicts,
     extension_host,
+    is_cuda_library,
+    member_at,
+    read_installed,
     versions_of,
 )
-from repromatrix.tools.check.members import Members, is_cuda_library, read_installed
-from repromatrix.tools.check.resolver import SetResolver, has_wheel
+from repromatrix.util.credentials import without_credentials
 from repromatrix.util.text import count
-from repromatrix.util.versions import major_minor, name_of
+from repromatrix.util.versions import major_minor, name_of, satisfies
 
 _NO_GPU = (*FAILURES, "cpu-only")
 _CONFLICTS_SHOWN = 5
 _RELEASES_TRIED = 3  # of a package whose every release must be downloaded
 # An extension for a framework's release comes out at about the same time.
 _EARLY = timedelta(days=14)
-# uv's words for a release that the index, the Python or the platform lacks. It gives no code.
-_NOT_A_CONFLICT = re.compile(r"no wheels with|no version of|not found in|depends? on Python")
 
 Changes = dict[str, str]  # the version to change each package to
+
+
+@dataclass
+class SetResolver:
+    """Resolves requirements for one Python and kind of CPU, and reads their wheels."""
+
+    python: str  # if empty, `read_request` picks one
+    machine: str
+    on_read: OnRead
+    options: tuple[str, ...] = ()  # the lines of a requirements file that name indexes
+    constraints: Sequence[str] = ()
+    own_index: BuildIndex | None = None
+    given_wheels: dict[str, str] = field(default_factory=dict)  # URLs, by name
+    without_wheel: set[str] = field(default_factory=set)  # the names left out so far
+
+    @property
+    def markers(self) -> dict[str, str]:
+        return {
+            "python_version": major_minor(self.python),
+            "python_full_version": self.python,
+            "platform_machine": self.machine,
+        }
+
+    @property
+    def releases(self) -> Releases:
+        return Releases(self.options, self.machine)
+
+    def read_request(
+        self, arguments: Sequence[str], files: Sequence[Path]
+    ) -> tuple[list[str], list[str]]:
+        """Return the requirements, and the folders and git URLs, which would have to be built.
+
+        It also takes its indexes, constraints and Python from them.
+        """
+        listed = RequirementsFile(Path.cwd())
+        for path in files:
+            listed.read(path)
+        wheels = [asked for asked in arguments if is_wheel_path(asked)]
+        requirements = [str(parse_requirement(asked)) for asked in arguments if asked not in wheels]
+        requirements += listed.requirements
+        unbuilt = []
+        for source in listed.sources:
+            if source.location.endswith(".whl"):
+                wheels.append(source.location)
+            else:
+                unbuilt.append(source.name or without_credentials(source.location))
+        for wheel in wheels:
+            path = Path(wheel).expanduser()
+            requirements.append(f"{wheel_at(path).name} @ {path.resolve().as_uri()}")
+        if not requirements:
+            raise UsageError(f"{files[0]}: it names no package on an index, and no wheel.")
+
+        self.constraints = listed.constraints
+        for line in listed.options:
+            if line in (PRE, "--no-index") or INDEX_OPTION.match(line):
+                self.options += (line,)
+        for link in listed.find_links:
+            url = link if "://" in link else Path(link).resolve().as_uri()
+            self.options += (f"--find-links {url}",)
+        parsed = [Requirement(line) for line in requirements]
+        for requirement in parsed:
+            self.own_index = self.own_index or own_index(requirement)
+            if requirement.url:
+                self.given_wheels[name_of(requirement)] = requirement.url
+        self.python = self.python or self._best_python(parsed)
+        return requirements, unbuilt
+
+    def resolve(self, requirements: Sequence[str], *, no_deps: bool = False) -> Resolution:
+        """Leave out the packages that turn out to have no wheel, and note their names.
+
+        Only with `no_deps` may one of the requirements themselves be newly left out.
+        """
+        settings = {"pip": {"python-version": self.python}}
+        uv = Uv(Path(sys.executable), self.machine, self.options, settings=settings)
+        if self.own_index:
+            uv = uv.using(self.own_index, self.own_index.names)
+        while True:
+            excludes = sorted(self.without_wheel)
+            try:
+                if no_deps:
+                    return uv.each([line for line in requirements if name_of(line) not in excludes])
+                return uv.resolve(ResolverInput(requirements, self.constraints, excludes=excludes))
+            except UnavailableError as error:
+                names = uv_messages.names_without_wheel(str(error)) - self.without_wheel
+                if not no_deps:
+                    names -= set(map(name_of, requirements))
+                if not names:
+                    raise
+                self.without_wheel |= names
+
+    def members(self, resolution: Resolution) -> Members:
+        """Read every wheel, since even one that is tagged for any platform may hold libraries."""
+
+        def read_package(package: IndexPackage) -> Member:
+            if is_cuda_library(package.name):
+                return Member(file="", name=package.name, version=package.version)
+            # An index or a folder may list a wheel with no hash, and `files` then lacks it.
+            offered = (file for file in resolution.locations if named(file).name == package.name)
+            filename = next(iter(package.files or offered))
+            return self.read(resolution.locations[filename], filename, package.files.get(filename))
+
+        members = []
+        for name in resolution.direct:
+            if url := self.given_wheels.get(name):
+                members.append(self.read(url, unquote(url.rpartition("/")[2]), None))
+        # Not a `with`, which would wait for downloads after Ctrl-C.
+        members += ThreadPoolExecutor(2).map(read_package, resolution.packages.values())
+        return {member.name: member for member in members}
+
+    def read(self, url: str, filename: str, sha256: str | None) -> Member:
+        self.on_read(filename)
+        return member_at(url, filename, sha256, chosen_indexes(self.options).all())
+
+    def pinned_releases(self, name: str, pin: str) -> list[Release]:
+        """List the releases that a pin accepts, whatever build (`+cu118`) it names."""
+        public = re.sub(r"\+[\w.]+", "", pin)
+        return [r for r in self.releases.all_or_none(name) if satisfies(str(r.version), public)]
+
+    def _best_python(self, requirements: Sequence[Requirement]) -> str:
+        """Take a given wheel's Python, or the one that has wheels for the most pins.
+
+        In a tie, the Python that runs repromatrix wins, and then the newest.
+        """
+        for url in self.given_wheels.values():
+            if found := re.search(r"-cp3(\d+)-cp3\w+-\S+\.whl", url):
+                return f"3.{found[1]}"
+        pins = [r for r in requirements if is_pinned(r) and not r.marker]
+        with ThreadPoolExecutor(8) as pool:
+            pinned = list(pool.map(lambda r: self.pinned_releases(r.name, str(r.specifier)), pins))
+
+        def pins_served(python: str) -> int:
+            return sum(_has_wheel(releases, python) for releases in pinned)
+
+        return max([OUR_PYTHON, *reversed(PYTHONS)], key=pins_served)
+
+
+def _has_wheel(releases: list[Release], python: str) -> bool:
+    return any(release.has_wheel_for(python) for release in releases)
 
 
 @dataclass(frozen=True)
@@ -72,22 +229,22 @@ class SetJudge:
         resolver = SetResolver(python or "", machine, self.on_read)
         requirements, unread = resolver.read_request(arguments, files)
         try:
-            named = resolver.each(requirements)
+            direct = resolver.resolve(requirements, no_deps=True)
         except UnavailableError as error:
             raise UsageError(f"For Python {resolver.python} on {machine}: {error}") from None
         unread += sorted(resolver.without_wheel)
         try:
             resolution = resolver.resolve(requirements)
         except UnavailableError as error:
-            members = resolver.members(named)
+            members = resolver.members(direct)
             verdict = _unresolved(str(error), requirements, members, resolver)
             return CheckResult(self._predict(members), verdict)
         members = resolver.members(resolution)
-        # A bound such as `numpy<2` can fix a package that nobody named. A file, though, says all
-        # that is installed.
+        # Suggest a bound such as `numpy<2` for an indirect dependency. Not for a requirements file,
+        # which is judged as pip would install it.
         bounds = set()
         for conflict in binary_conflicts(members):
-            if conflict.wanted and conflict.culprit not in named.packages and not files:
+            if conflict.wanted and conflict.culprit not in direct.packages and not files:
                 bounds.add(conflict.culprit + conflict.wanted)
         note = ""
         if bounds:
@@ -114,10 +271,10 @@ class SetJudge:
     def _predict(self, members: Members) -> list[WheelPrediction]:
         """Predict the frameworks, and the other members that have GPU code."""
         host = extension_host(members)
-        compilers = [members[name] for name in members if name.startswith("nvidia-cuda-nvrtc")]
+        nvrtc = [members[name] for name in members if name.startswith("nvidia-cuda-nvrtc")]
         cuda = host.cuda if host else None
-        if compilers and not host:
-            cuda = major_minor(compilers[0].version)
+        if nvrtc and not host:
+            cuda = major_minor(nvrtc[0].version)
         predictions = []
         for member in members.values():
             framework = framework_of(member.name)
@@ -168,12 +325,11 @@ def _release_that_loads(name: str, hardware: Hardware, resolver: SetResolver) ->
     if not (framework and framework.architectures_file):
         releases = releases[-_RELEASES_TRIED:]
     wanted = f"{name}>={releases[0].version}" if releases else name
-    found = newest_compatible(wanted, hardware, resolver.python)
-    return found.wheel.version if found else None
+    return newest_compatible(wanted, hardware, resolver.python, resolver.options)
 
 
 def _note_unread(verdict: SetVerdict, unread: list[str], resolver: SetResolver) -> None:
-    """Say what has no wheel. Only a dependency that has never had a compiled one does no harm."""
+    """Name the packages with no wheel. Unless all are pure dependencies, the verdict is unknown."""
     indirect = sorted(resolver.without_wheel.difference(unread))
     if not (unread or indirect):
         return
@@ -193,10 +349,9 @@ def _unresolved(
     message: str, requirements: list[str], members: Members, resolver: SetResolver
 ) -> SetVerdict:
     """Explain why uv found no solution, from its message."""
-    facts = re.findall(r"[Bb]ecause (.*?),? we can conclude", message)
-    reason = f"{'; '.join(facts)}." if facts else message
-    blamed = {name: member.version for name, member in members.items() if _mentions(reason, name)}
-    if _NOT_A_CONFLICT.search(reason):
+    reason = uv_messages.summary(message)
+    blamed = {name: m.version for name, m in members.items() if uv_messages.mentions(reason, name)}
+    if uv_messages.is_missing_release(reason):
         reason = f"It does not resolve for Python {resolver.python}. {reason}"
         return SetVerdict("unknown", reason, blamed)
     ways = _ways_to_resolve(requirements, resolver)
@@ -207,7 +362,7 @@ def _unresolved(
 def _in_conflict(
     declared: list[Conflict], binary: list[Conflict], members: Members, resolver: SetResolver
 ) -> SetVerdict:
-    # What breaks a framework comes before the loose ends that most environments have.
+    # Most environments have some harmless conflicts, so those that involve a framework go first.
     conflicts = sorted(declared + binary, key=lambda c: not any(map(framework_of, c.names)))
     shown, hidden = conflicts[:_CONFLICTS_SHOWN], conflicts[_CONFLICTS_SHOWN:]
     try:
@@ -252,7 +407,7 @@ def _ways_to_fix(
     for name, member in members.items():
         if name in involved or involved & member.required_names(resolver.markers):
             pin = f"=={member.version.partition('+')[0]}"
-            if has_wheel(resolver.pinned_releases(name, pin), resolver.python):
+            if _has_wheel(resolver.pinned_releases(name, pin), resolver.python):
                 pins.append(name + pin)
     ways = _ways_to_resolve(pins, resolver) if pins else []
     changes = ways[0] if ways else {}
@@ -269,17 +424,15 @@ def _ways_to_resolve(requirements: list[str], resolver: SetResolver) -> list[Cha
     ways = []
     for keeps_frameworks in (True, False):
         resolution = _loosen(requirements, keeps_frameworks, resolver)
-        packages, changes = resolution.packages, {}
+        versions, changes = resolution.versions(), {}
         for line in requirements:
             name, wanted = name_of(line), Requirement(line).specifier
-            if name in packages and not wanted.contains(packages[name].version, prereleases=True):
-                changes[name] = packages[name].version
+            if name in versions and not wanted.contains(versions[name], prereleases=True):
+                changes[name] = versions[name]
         if not changes or changes in ways:
             continue
         # Check the new releases' libraries, since an old one may declare no bound at all.
-        to_read = {
-            name: packages[name] for name in packages if name in changes or framework_of(name)
-        }
+        to_read = {n: p for n, p in resolution.packages.items() if n in changes or framework_of(n)}
         members = resolver.members(Resolution(to_read, locations=resolution.locations))
         if not any(conflict.culprit in changes for conflict in binary_conflicts(members)):
             ways.append(changes)
@@ -297,18 +450,14 @@ def _loosen(requirements: list[str], keeps_frameworks: bool, resolver: SetResolv
             return resolver.resolve([str(requirement) for requirement in wanted])
         except UnavailableError as error:
             message = str(error)
-        blamed = [r for r in wanted if r.specifier and _mentions(message, name_of(r))]
+        blamed = [r for r in wanted if r.specifier and uv_messages.mentions(message, name_of(r))]
         if keeps_frameworks:
             blamed = [r for r in blamed if not framework_of(name_of(r))]
         if not blamed:
             return Resolution()
-        # A dependency gives way to the package that needs it.
-        dependency = max(blamed, key=lambda r: _mentions(message, f"depends on {name_of(r)}"))
+        # Free a dependency before the package that needs it.
+        dependency = max(blamed, key=lambda r: uv_messages.is_dependency(message, name_of(r)))
         dependency.specifier = SpecifierSet()
-
-
-def _mentions(message: str, words: str) -> bool:
-    return bool(re.search(rf"(?<![\w.-]){re.escape(words)}(?![\w-])", message))
 
 
 def _replacement(conflict: Conflict, members: Members, resolver: SetResolver) -> str | None:
@@ -332,11 +481,9 @@ def _candidates(conflict: Conflict, members: Members, resolver: SetResolver) -> 
     """List the newest release, then the first few from the day of the framework's release."""
     if conflict.wanted is None:
         return []
-    usable = []
+    wanted, usable = SpecifierSet(conflict.wanted), []
     for release in resolver.releases.final(conflict.culprit):
-        if release.version in SpecifierSet(conflict.wanted) and release.has_wheel_for(
-            resolver.python
-        ):
+        if release.version in wanted and release.has_wheel_for(resolver.python):
             usable.append(release)
     host = extension_host(members)
     of_host = resolver.pinned_releases(host.name, f"=={host.version}") if host else []

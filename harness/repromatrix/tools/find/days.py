@@ -12,6 +12,7 @@ from repromatrix.environments.lock import LockedEnvironment
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.errors import UnavailableError, UsageError
 from repromatrix.model import Package, Prediction, Variant
+from repromatrix.packages import uv_messages
 from repromatrix.packages.frameworks import framework_of
 from repromatrix.packages.pythons import pythons_of
 from repromatrix.packages.releases import Release, Releases
@@ -23,7 +24,7 @@ from repromatrix.tools.find.failures import PYTHON, FailureClues, read_clues
 from repromatrix.tools.find.subject import ANY
 from repromatrix.util.versions import major_minor, name_of
 
-# An older release may mend these. It does not help where a wheel has no GPU code, or is unreadable.
+# The predictions that an older release may fix, unlike `cpu-only` and `unknown`.
 _DOES_NOT_LOAD = ("kernel-mismatch", "driver-mismatch")
 _MOST_CONFLICTS = 3
 _MOST_IN_A_LABEL = 4
@@ -71,7 +72,7 @@ class DayRunner:
         """Run the script, and again for as long as it lacks a known package."""
         trial = self._trial(day, bounds)
         clues = read_clues(trial, self._cell.spec.files.folder)
-        # The index's namesake must not replace a git or local package.
+        # Never replace a git or local package by one of the same name from the index.
         if clues.missing in (None, *self.asked, *self.added, *self._own_request.source_names()):
             return DayTrial(day, bounds, trial, clues)
         self.added.append(str(clues.missing))
@@ -103,13 +104,13 @@ class DayRunner:
             if prediction.outcome in _DOES_NOT_LOAD:
                 version = lock.versions()[name]
                 self.ruled_out.setdefault(name, (version, prediction.reason))
-                found = newest_compatible(f"{name}<{version.partition('+')[0]}", hardware)
-                if found is None:
+                older = newest_compatible(f"{name}<{version.partition('+')[0]}", hardware)
+                if older is None:
                     raise UnavailableError(
                         f"{name} {version} would not load on {hardware.gpu}, nor would an "
                         f"older release. {prediction.reason}"
                     )
-                bounds[name] = f"<={found.wheel.version}"
+                bounds[name] = f"<={older}"
         return bounds
 
     def _lock(
@@ -130,9 +131,8 @@ class DayRunner:
                 request, lock = self._lock_with_wheels(variant, python, day)
             except UnavailableError as error:
                 problems.append(str(error))
-                # uv failed to build an old setup.py, which may well work with an older Python.
-                # Anything else is a conflict, which seldom goes.
-                if "Failed to" not in str(error):
+                # An old setup.py may build on an older Python, but a conflict usually remains.
+                if not uv_messages.is_failed_build(str(error)):
                     conflicts += 1
                 continue
             for package in lock.packages:

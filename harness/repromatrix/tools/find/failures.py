@@ -42,8 +42,8 @@ class FailureClues:
     signature: object  # equal for two failures that are the same
     suspects: tuple[str, ...] = ()  # installed packages, or `python`
     missing: str | None = None  # a known package that is not installed
-    dead_end: str | None = None  # what no version would mend; docs/find.md lists the reasons
-    may_be_a_bug: bool = False  # nothing in it speaks of an API or an installation
+    dead_end: str | None = None  # why no version would fix it; docs/find.md lists the reasons
+    may_be_a_bug: bool = False  # it does not look like a changed API or a bad installation
     is_raised_by_user: bool = False
 
 
@@ -93,12 +93,12 @@ def _dead_end(trial: Trial, frames: Sequence[Frame], absent: str | None) -> str 
     undefined = _UNDEFINED.search(evidence)
     if is_from_python_2(absent or (undefined[1] if undefined else "")):
         return "needs-python-2"
-    if absent and "." not in absent and not (providers_of(absent) or _is_pythons(absent)):
+    if absent and "." not in absent and not (providers_of(absent) or _is_stdlib(absent)):
         return "unknown-module"
     return None
 
 
-def _is_pythons(module: str) -> bool:
+def _is_stdlib(module: str) -> bool:
     top = module.partition(".")[0]
     return top in sys.stdlib_module_names or was_in_python_3(top)
 
@@ -108,7 +108,7 @@ def _packages(modules: Sequence[str], installed: dict[str, str]) -> tuple[str, .
     names = []
     for module in modules:
         same_name = module.partition(".")[0].lower().replace("_", "-")
-        candidates = [PYTHON] if _is_pythons(module) else [*providers_of(module), same_name]
+        candidates = [PYTHON] if _is_stdlib(module) else [*providers_of(module), same_name]
         for name in candidates:
             if name in installed:
                 names.append(name)
@@ -117,7 +117,7 @@ def _packages(modules: Sequence[str], installed: dict[str, str]) -> tuple[str, .
 
 
 def _used_at(frames: Sequence[Frame], folder: Path) -> list[str]:
-    """List the modules whose names the failing line uses, for a wrong call has no frame there."""
+    """List the modules that the failing line uses. A call with wrong arguments never enters one."""
     if not frames:
         return []
     words, modules = re.findall(r"\w+", frames[-1].code), []

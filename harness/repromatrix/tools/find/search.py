@@ -122,7 +122,7 @@ class VersionSearch:
         return sorted(picked, reverse=True)
 
     def _is_a_plain_bug(self) -> bool:
-        """Whether the failure that got furthest looks like one that no version has a part in."""
+        """Whether the failure that got furthest looks like the script's own bug."""
         furthest = self._furthest().clues
         alike = sum(tried.clues.signature == furthest.signature for tried in self._tried)
         return furthest.may_be_a_bug and (furthest.is_raised_by_user or alike > 1)
@@ -131,7 +131,7 @@ class VersionSearch:
         return max(self._tried, key=lambda tried: (tried.clues.progress, tried.day))
 
     def _gaps(self) -> list[tuple[DayTrial, DayTrial]]:
-        """List neighbours that fail in two ways, for it may pass between them, likeliest first."""
+        """List neighbouring days that fail differently, best first. It may pass in between."""
         gaps = []
         for older, newer in pairwise(sorted(self._tried, key=lambda tried: tried.day)):
             if older.clues.signature != newer.clues.signature:
@@ -161,7 +161,7 @@ class VersionSearch:
             if not suspects or self._runner.runs >= USUAL_RUNS:
                 unblamed = Blocker("newer-fails", _evidence(newer), fails=newer.day)
                 return best, [*_blockers(best, broken_by), unblamed]
-            # A pin would miss an old series' later release: TensorFlow 1.15 came after 2.0.
+            # A bound, since a pin would miss a later release: TensorFlow 1.15 came after 2.0.
             below = {name: f"<{newer.versions()[name]}" for name in suspects}
             newest = self._try(self._today, {**bounds, **below})
             if not newest.trial.passed and newest.clues.signature == newer.clues.signature:
@@ -189,7 +189,7 @@ class VersionSearch:
             names = names or self._suspect_groups(by_day[bad])[0]
             if days := self._days_before_releases(names, good, bad, bounds):
                 return days[len(days) // 2]
-            # Most breaks come with a series' first release.
+            # Most breaking changes come with a new minor version, and not with its patches.
             days = self._days_before_releases(names, good, bad, bounds, patches=True)
             return min(days, default=None)
 

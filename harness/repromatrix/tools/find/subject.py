@@ -64,7 +64,7 @@ def script_subject(
 
     header = read_script_header(script) or {}
     declared, origins = declared_by(script)
-    # A source's line has no marker once it is read, and no Python is chosen yet.
+    # A git or local package loses its marker when read, so apply that now, with our own Python.
     lines = [str(r) for r in declared if not r.url or applies(r, OUR_PYTHON)] + origins.lines
     # Before 3.0, Matplotlib fails where there is no display.
     variant = Variant(stack="find", cuda=_cuda(origins.cudas, target), env={"MPLBACKEND": "Agg"})
