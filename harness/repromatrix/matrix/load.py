@@ -1,7 +1,6 @@
-"""Loading a matrix file, and expanding it into a plan of cells."""
+"""Loading a matrix file: checking the paths that it names, and getting its plan of cells."""
 
 import difflib
-import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,15 +9,12 @@ from pathlib import Path
 from repromatrix.errors import UsageError
 from repromatrix.hardware import gpus
 from repromatrix.matrix import values
-from repromatrix.matrix.cases import command_of, expand_case, read_case
 from repromatrix.matrix.document import Document, MatrixError, Place
+from repromatrix.matrix.expand import ListReleases, ReleaseAxes, command_of, expand, parts_of
 from repromatrix.matrix.schema import CaseSpec, MatrixSpec, validate
 from repromatrix.matrix.scripts import is_python, script_position, unrun_tests
-from repromatrix.matrix.selectors import Key, SelectorKeys
-from repromatrix.matrix.stacks import ListReleases, ReleaseAxes, Stack, keys_of, parts_of
-from repromatrix.model import Plan, Target, Variant
-
-MAX_CELLS = 100_000
+from repromatrix.matrix.selectors import SelectorKeys
+from repromatrix.model import STACK_SETTINGS, Key, Plan, Target
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,7 @@ def load_matrix(
             _check_stack_paths(spec, path.parent)
             for name, case in spec.cases.items():
                 _check_script(name, case, path.parent)
-        plan = _expand(spec, targets, keys, ReleaseAxes(list_releases, known_releases))
+        plan = expand(spec, targets, keys, ReleaseAxes(list_releases, known_releases))
     except MatrixError as error:
         raise UsageError(document.describe(error.place, error)) from None
     return Matrix(path, plan, keys, bool(spec.targets), spec.untrusted)
@@ -74,53 +70,14 @@ def _selector_keys(spec: MatrixSpec, targets: dict[str, Target]) -> SelectorKeys
     if any(target.driver for target in targets.values()):
         keys.append(("builtin", "driver"))
     for stack in spec.stacks.values():
-        keys += keys_of(stack)
+        for part in (stack, *stack.include):
+            keys += [("builtin", name) for name in STACK_SETTINGS if getattr(part, name)]
+            for key in part.packages | part.conda:
+                keys.append(("package", values.package_name(key)))
+            keys += [("variable", name) for name in part.env]
     for case in spec.cases.values():
         keys += [("param", name) for name in case.params]
     return SelectorKeys(names, keys)
-
-
-def _expand(
-    spec: MatrixSpec, targets: dict[str, Target], keys: SelectorKeys, releases: ReleaseAxes
-) -> Plan:
-    stacks = {name: Stack(name, stack, releases) for name, stack in spec.stacks.items()}
-    _check_size(spec, stacks, targets)
-    variants: dict[str, Variant] = {}
-    for stack in stacks.values():
-        variants |= stack.variants(keys)
-
-    cases, cells = {}, []
-    for name, case in spec.cases.items():
-        cases[name] = read_case(name, case, keys)
-        its_cells = expand_case(name, case, keys, variants, targets)
-        # Without `targets`, a GPU-only case rightly has no cell on a host that has no GPU.
-        if not its_cells and spec.targets:
-            problem = (
-                "has no cell. Check 'exclude', and that a 'cuda' version has a GPU target "
-                "and 'cuda: none' a CPU target."
-            )
-            raise MatrixError(problem, "cases", name)
-        cells += its_cells
-    return Plan(
-        cases=cases, variants=variants, targets=targets, cells=tuple(cells), releases=releases.used
-    )
-
-
-def _check_size(spec: MatrixSpec, stacks: dict[str, Stack], targets: dict[str, Target]) -> None:
-    """Count the cells before `exclude`, without creating them."""
-    sizes = {name: stack.size() for name, stack in stacks.items()}
-    total = 0
-    for case in spec.cases.values():
-        variants = sum(sizes.get(name, 0) for name in set(case.stacks or sizes))
-        params = math.prod(map(len, case.params.values()))
-        total += variants * params * len(set(case.targets or targets))
-    total = max(total, sum(sizes.values()))
-    if total > MAX_CELLS:
-        problem = (
-            f"the axes multiply to {total:,} cells, over the limit of {MAX_CELLS:,}. "
-            "Shorten a list, or split the file."
-        )
-        raise MatrixError(problem, "stacks", max(sizes, key=sizes.__getitem__))
 
 
 def _check_stack_paths(spec: MatrixSpec, folder: Path) -> None:

@@ -14,7 +14,7 @@ from repromatrix.errors import suggest
 from repromatrix.hardware import gpus
 from repromatrix.matrix import values
 from repromatrix.matrix.document import MatrixError, Place
-from repromatrix.model import Cell, KeyKind, Observed, Plan, Selector, Target, Term, Variant
+from repromatrix.model import Cell, Key, KeyKind, Observed, Plan, Selector, Target, Term, Variant
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.util.versions import (
     is_specifier,
@@ -24,7 +24,6 @@ from repromatrix.util.versions import (
     to_specifier,
 )
 
-Key = tuple[KeyKind, str]
 # What a cell has for each key. A selector may match any of a key's spellings.
 Facts = dict[Key, tuple[str, ...]]
 

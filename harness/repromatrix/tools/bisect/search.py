@@ -13,9 +13,9 @@ from repromatrix.errors import HarnessError, UnavailableError, UsageError, sugge
 from repromatrix.hardware.inventory import require_runnable
 from repromatrix.matrix import values
 from repromatrix.matrix.load import Matrix
-from repromatrix.matrix.selectors import Key, typed_facts
+from repromatrix.matrix.selectors import typed_facts
 from repromatrix.matrix.where import cells_of_case, named_cell
-from repromatrix.model import Cell, Divergence, Plan
+from repromatrix.model import Cell, Divergence, Key, Plan
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.report.grid import spell
 from repromatrix.tools.bisect.algorithms import Side, halfway, narrow, outward
