@@ -1,6 +1,7 @@
 """A row's checks, and that a new kind of check needs no code but its own class."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,7 @@ from repromatrix.results.expectations import Entries, judge
 from repromatrix.results.history import with_history
 from repromatrix.results.table import load_table
 from repromatrix.store.runs import FORMAT, Store, now
-from repromatrix.tools.accept.entries import ListPlanner
+from repromatrix.tools.accept.entries import ListPlanner, needs_of
 from support.matrices import load
 
 LAYER = Layer(module="head", call=0, rel_l2=0.5, kind="output", **{"class": "Linear"})
@@ -120,6 +121,16 @@ def test_a_new_check_reaches_the_exit_status_history_and_accept(with_time, tmp_p
     fast = night("fifth", 1, (entry,))
     assert (fast.exit_status, fast.latest_change(fast.rows[1]).after) == (1, "pass")
     assert accept(fast) == ()
+
+
+@pytest.mark.parametrize("entries", [[DIVERGED, SLOWER], [SLOWER, DIVERGED]])
+def test_accept_keeps_the_entry_of_a_comparison_that_still_fails(with_time, entries):
+    """Writing it anew would lose its note."""
+    result = Result(cell="c", status="pass", seconds=1)
+    found = checks.checks_of(result, MOVED)
+    row = SimpleNamespace(result=result, checks=found, failed_checks=checks.failed(found))
+    needs = needs_of(row, dict(enumerate(entries)), by_test=False)
+    assert (needs.stale, needs.new) == ({entries.index(SLOWER)}, [])
 
 
 @pytest.mark.parametrize(

@@ -208,11 +208,13 @@ def needs_of(row: Row, entries: Mapping[int, Expectation], by_test: bool) -> Cel
     result = row.result
     failed = [test for test in result.tests if test.status == "fail"]
     whole = [position for position, entry in entries.items() if not entry.tests]
-    # Give up the entries for the whole cell one by one, until what is left is of use.
+    if result.status == "pass":  # one comparison may have changed, while another has not
+        whole.sort(key=lambda position: _holds_alone(entries[position], row))
+    # Give up the entries for the whole cell one by one, until the rest explain the outcome.
     for given_up in range(len(whole) + 1):
         needs = CellNeeds(stale=set(whole[:given_up]))
-        kept = [entries[position] for position in whole[given_up:]]
-        end = whole[given_up] if kept else math.inf
+        kept = [entries[position] for position in sorted(whole[given_up:])]
+        end = min(whole[given_up:], default=math.inf)
         in_reach = {position: entry for position, entry in entries.items() if position < end}
         for_tests = _still_right(row, in_reach, needs)
         named = entries_by_test(result.tests, for_tests)
@@ -236,8 +238,13 @@ def needs_of(row: Row, entries: Mapping[int, Expectation], by_test: bool) -> Cel
     )
 
 
+def _holds_alone(entry: Expectation, row: Row) -> bool:
+    own_checks = [check for check in row.checks if check.cause == entry.cause]
+    return bool(judge(Entries([entry]), row.result, own_checks).expected)
+
+
 def _still_right(row: Row, entries: dict[int, Expectation], needs: CellNeeds) -> list[Expectation]:
-    """Return the entries for tests, less those that now pass or fail otherwise. Note those."""
+    """Return the entries for tests that still hold, and add the others to `needs` as stale."""
     names = NamedTests(row.result.tests)
     named = entries_by_test(row.result.tests, list(entries.values()))
 
@@ -278,13 +285,13 @@ def _for_comparisons(row: Row, kept: list[Expectation]) -> list[Expectation]:
 
 
 def _round_up(number: float) -> float:
-    """To two digits."""
+    """Round up to two significant digits."""
     unit = 10 ** (math.floor(math.log10(number)) - 1)
     return float(f"{math.ceil(number / unit) * unit:.2g}")
 
 
 def _for_failure(row: Row, failed: list[PytestResult], by_test: bool) -> list[Expectation]:
-    """Return an entry for what no entry for a single test can expect, if there is any such."""
+    """Return an entry for the whole cell, unless entries for single tests can cover it."""
     result = row.result
     cut_short = any(test.outcome == "not-run" for test in result.tests)
     note = _CUT_SHORT if cut_short else None
