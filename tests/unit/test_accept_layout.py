@@ -96,6 +96,14 @@ def test_json_stays_json(tmp_path):
     assert [e["cause"] for e in json.loads(run.text)["cases"]["c"]["expect"]] == ["nan", "crash"]
 
 
+def test_json_gets_no_escape_that_only_yaml_has(tmp_path):
+    matrix = {"stacks": {"s": {}}, "cases": {"c": {"run": "c.py"}}}
+    message = 'ValueError: caf\xe9 \U0001f525\xa0is \x1b not "known"'
+    run = StoredRun(tmp_path, json.dumps(matrix), lambda _: fails(message))
+    run.accept()
+    assert json.loads(run.text)["cases"]["c"]["expect"][0]["match"] == message
+
+
 def test_an_entry_that_another_case_refers_to_is_left_alone(tmp_path):
     cases = "  c: {run: c.py, expect: [&e {cause: nan}]}\n  d: {run: c.py, expect: [*e]}\n"
     run = StoredRun(tmp_path, HEAD + cases, crashes_in_b)

@@ -19,6 +19,5 @@ def test_text_is_read_back_in_a_block_and_in_a_list(tmp_path: Path, text: str) -
 
 
 @pytest.mark.parametrize("text", PLAIN)
-def test_quotes_are_added_only_on_request(text: str) -> None:
+def test_plain_text_gets_no_quotes(text: str) -> None:
     assert yaml_text(text) == text
-    assert yaml_text(text, always_quote=True) == f'"{text}"'

@@ -61,7 +61,7 @@ def command(
         any_ran = any(row.is_measured for row in rows)
         gaps = [] if any_ran else ["none of the cells that --where picks ran"]
 
-    refused = _out_of_reach(table, matrix, rows)
+    refused = _outdated_or_unmeasured(table, matrix, rows)
     unexpected = [row for row in rows if row.is_unexpected]
     if acceptable := [row for row in unexpected if row.cell.id not in refused]:
         refused |= _accept(table, matrix, before, acceptable)
@@ -77,7 +77,7 @@ def command(
     raise typer.Exit(1 if refused else 0)
 
 
-def _out_of_reach(table: Table, matrix: Matrix, rows: Sequence[Row]) -> dict[str, str]:
+def _outdated_or_unmeasured(table: Table, matrix: Matrix, rows: Sequence[Row]) -> dict[str, str]:
     """Find the cells whose results say nothing of the matrix as it is now, with the reasons."""
     current = {cell.id for cell in matrix.plan.cells}
     why = {}
@@ -100,7 +100,7 @@ def _accept(table: Table, matrix: Matrix, before: bytes, rows: list[Row]) -> dic
     """Edit the file. Return the cells that cannot be accepted, with the reasons."""
     file = matrix.path
     try:
-        # Its name has the byte order, so the text keeps its BOM and is written back as it was.
+        # This names the byte order, as in utf-16-le, so the BOM stays in the text and is saved.
         encoding = yaml.reader.Reader(before).encoding
     except yaml.YAMLError:
         raise UsageError(f"{file}: `accept` cannot write its encoding. Save it as UTF-8.") from None
@@ -137,7 +137,7 @@ def _accept(table: Table, matrix: Matrix, before: bytes, rows: list[Row]) -> dic
 
 
 def _read_back(table: Table, file: Path, data: bytes) -> Plan:
-    trial = file.with_name(f".{secrets.token_hex(8)}.partial")  # where its paths hold
+    trial = file.with_name(f".{secrets.token_hex(8)}.partial")  # beside it, for relative paths
     try:
         trial.write_bytes(data)
         return current_matrix(table.plan, trial).plan
@@ -147,22 +147,20 @@ def _read_back(table: Table, file: Path, data: bytes) -> Plan:
 
 def _is_sound(table: Table, old: Plan, new: Plan, changes: Changes, accepted: set[str]) -> bool:
     """The new plan must differ in the planned entries alone, and they must work."""
-    if new.cells != old.cells:
+    planned = dict(old.cases)
+    for names, change in changes.items():
+        for name in names:
+            entries = change.applied_to(old.cases[name].expect)
+            planned[name] = old.cases[name].model_copy(update={"expect": entries})
+    if new.cells != old.cells or new.cases != planned:
         return False
-    change_of: dict[str, ListChange] = {}
-    for cases, change in changes.items():
-        change_of |= dict.fromkeys(cases, change)
-    for name, case in old.cases.items():
-        planned = change_of.get(name, ListChange()).applied_to(case.expect)
-        if new.cases[name].expect != planned or new.cases[name].settings() != case.settings():
-            return False
     current = {cell.id for cell in new.cells}
     for row in table.rows:
         cell = row.cell
         if cell.id in accepted or (row.judgement.expected and cell.id in current):
             facts = resolved_facts(new, cell, row.result.observed)
-            entries = matching_entries(new.cases[cell.case], facts)
-            if not judge_cell(cell.case, entries, row.result, row.checks).expected:
+            matching = matching_entries(new.cases[cell.case], facts)
+            if not judge_cell(cell.case, matching, row.result, row.checks).expected:
                 return False
     return True
 

@@ -140,19 +140,14 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> UsageEr
     return UsageError(f"{path}:{number + 1}: {problem}. {fix}")
 
 
-def yaml_text(value: Any, *, always_quote: bool = False) -> str:
+def yaml_text(value: Any) -> str:
     """Spell text, or lists and dicts of it, on one line that `Document` reads back unchanged."""
     if isinstance(value, list):
-        items = ", ".join(yaml_text(item, always_quote=always_quote) for item in value)
-        return f"[{items}]"
+        return f"[{', '.join(map(yaml_text, value))}]"
     if isinstance(value, dict):
-        pairs = []
-        for key, item in value.items():
-            name = yaml_text(key, always_quote=always_quote)
-            pairs.append(f"{name}: {yaml_text(item, always_quote=always_quote)}")
+        pairs = [f"{yaml_text(key)}: {yaml_text(item)}" for key, item in value.items()]
         return f"{{{', '.join(pairs)}}}"
-    is_plain = re.fullmatch(r"[\w./][\w./+-]*( [\w./+-]+)*", value) and value.lower() != "null"
-    if is_plain and not always_quote:
+    if re.fullmatch(r"[\w./][\w./+-]*( [\w./+-]+)*", value) and value.lower() != "null":
         return str(value)
     quoted = yaml.safe_dump(str(value), default_style='"', allow_unicode=True, width=math.inf)
     return quoted.strip().replace("\xa0", r"\u00a0")  # or it would be read back as a space

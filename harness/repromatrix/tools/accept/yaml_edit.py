@@ -5,6 +5,7 @@ No YAML library writes a file back as it was, so this makes small edits at the p
 
 import bisect
 import copy
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -149,13 +150,37 @@ class MatrixText:
         return self.text[position : self.line_end(position)].strip()[:1] in ("", "#")
 
     def comments(self, start: int, end: int) -> list[str]:
-        """They lie between the tokens."""
+        """List the comments in this stretch. A # inside a token starts none."""
         found, position = [], start
         for token in self._tokens:
             if start <= token.start_mark.index < end:
                 found += _COMMENT.findall(self.text, position, token.start_mark.index)
                 position = token.end_mark.index
         return found + _COMMENT.findall(self.text, position, end)
+
+    def remove(self, start: int, end: int) -> Edit:
+        """Remove an item of a `[...]` list, with its line if nothing else is on it."""
+        if self.starts_line(start) and self.ends_line(end):
+            return self.remove_lines(start, self.line_end(end))
+        if self.text[end] == " " and not self.ends_line(end):
+            end += 1
+        return self.replace(start, end, "")
+
+    def remove_lines(self, start: int, end: int) -> Edit:
+        """Remove whole lines, all but their comments."""
+        comments = ""
+        for comment in self.comments(start, end):
+            comments += _new_line(self.indent_at(start), comment)
+        start -= len(self.line_before(start))
+        start -= 2 if self.text.endswith("\r\n", 0, start) else 1
+        return Edit(start, end, comments)
+
+    def replace(self, start: int, end: int, text: str) -> Edit:
+        """Replace a stretch of text, and keep its comments above the new text."""
+        space = "" if self.text[start - 1].isspace() else " "
+        for comment in reversed(self.comments(start, end)):
+            text = space + comment + _new_line(len(self.line_before(start)), text)
+        return Edit(start, end, text)
 
 
 def sharing_a_list(
@@ -285,7 +310,7 @@ class _ListEditor:
             for entry in entries:
                 yield _insert(end, _new_line(column, f"- {spell(fields_of(entry), column + 2)}"))
         for position in removed:
-            yield self._remove_lines(dashes[position].index, ends[position + 1])
+            yield source.remove_lines(dashes[position].index, ends[position + 1])
         if len(removed) == len(items) and not any(inserted):
             yield _insert(opening, " []")
 
@@ -316,39 +341,13 @@ class _ListEditor:
                 break
             end, with_comma = source.end(items[position]), source.end_before(starts[position + 1])
             if position in removed:
-                yield self._remove(starts[position], with_comma)
+                yield source.remove(starts[position], with_comma)
                 continue
             to_write -= 1
             if to_write and with_comma == end:
                 yield _insert(end, ",")
             elif with_comma > end and not (to_write or ends_in_comma):
                 yield Edit(with_comma - 1, with_comma)
-
-    def _remove(self, start: int, end: int) -> Edit:
-        source = self._source
-        if source.starts_line(start) and source.ends_line(end):
-            return self._remove_lines(start, source.line_end(end))
-        if source.text[end] == " " and not source.ends_line(end):
-            end += 1
-        return self._replace(start, end, "")
-
-    def _remove_lines(self, start: int, end: int) -> Edit:
-        """Remove whole lines, all but their comments."""
-        source = self._source
-        comments = ""
-        for comment in source.comments(start, end):
-            comments += _new_line(source.indent_at(start), comment)
-        start -= len(source.line_before(start))
-        start -= 2 if source.text.endswith("\r\n", 0, start) else 1
-        return Edit(start, end, comments)
-
-    def _replace(self, start: int, end: int, text: str) -> Edit:
-        """The comments of the old text go before the new."""
-        source = self._source
-        space = "" if source.text[start - 1].isspace() else " "
-        for comment in reversed(source.comments(start, end)):
-            text = space + comment + _new_line(len(source.line_before(start)), text)
-        return Edit(start, end, text)
 
     def _rewrite(self, item: Any, entry: Expectation) -> Iterator[Edit]:
         """Give an entry another `when`, and leave its other keys as they were typed."""
@@ -369,14 +368,16 @@ class _ListEditor:
         else:
             text, gap = self._block(when, mark.column), _new_line(mark.column)
         if old_when:
-            yield self._replace(mark.index, source.end(old_when), text)
+            yield source.replace(mark.index, source.end(old_when), text)
         else:
             yield _insert(mark.index, text + gap)
 
     # In these, `indent` is that of the lines after the first.
 
     def _line(self, value: object) -> str:
-        return yaml_text(value, always_quote=self._as_json)
+        if self._as_json:  # `Document` would read a bare no-break space as a space
+            return json.dumps(value, ensure_ascii=False).replace("\xa0", r"\u00a0")
+        return yaml_text(value)
 
     def _flow(self, value: Any, indent: int) -> str:
         if not self._has_long_list(value, indent):
