@@ -69,12 +69,12 @@ def test_an_index_that_is_down_costs_only_the_verdict(project, torch_index):
 def test_encodings_and_line_ends(tmp_path, encoding, newline):
     path = tmp_path / "rapport é.txt"
     path.write_text(f"Ça échoue.\n{TORCH_REPORT}", encoding, newline=newline)
-    assert explain(read_pasted(path)) == explain(clean_lines(TORCH_REPORT))
+    assert explain(clean_lines(read_pasted(path))) == explain(clean_lines(TORCH_REPORT))
 
 
 def test_a_byte_of_another_encoding_is_shown_as_its_code(tmp_path):
     (tmp_path / "log").write_text("RuntimeError: CUDA out of memory. José", "cp1252")
-    assert explain(read_pasted(tmp_path / "log")).evidence.endswith(r"Jos\xe9")
+    assert explain(clean_lines(read_pasted(tmp_path / "log"))).evidence.endswith(r"Jos\xe9")
 
 
 def test_bad_input_is_named_with_its_fix(project):
@@ -111,7 +111,7 @@ def test_a_long_log_streams(tmp_path, filler):
     path.write_text(f"{COLLECT_ENV}{stretch}\n{OUT_OF_MEMORY}\n{stretch}")
     tracemalloc.start()
     try:
-        lines = read_pasted(path)
+        lines = clean_lines(read_pasted(path))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

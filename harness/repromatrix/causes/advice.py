@@ -72,13 +72,14 @@ def advise(
         if filled := _fill(option, facts, error, log):
             advice = filled
             break
-    advice = re.sub("^the ", "The ", advice)  # a fact may open it, and only names keep their case
+    advice = re.sub("^the ", "The ", advice)  # as when it starts with {card}
     if rule and (installed := [f"{name} {facts[name]}" for name in rule.about if name in facts]):
         advice += f" Installed: {', '.join(installed)}."
     return advice
 
 
 def _fill(option: Advice, facts: dict[str, str], error: str, log: str) -> str | None:
+    """Return the advice with its facts filled in, or None if it does not apply."""
     for pattern, text in ((option.error, error), (option.log, log)):
         found = re.search(pattern or "", text)
         if found is None:

@@ -9,7 +9,7 @@ from repromatrix.causes.advice import UNKNOWN_SETUP, Setup, advise
 from repromatrix.causes.lines import clean_lines, rejoin_wrapped
 from repromatrix.causes.rules import Rule, rule_book
 from repromatrix.causes.tracebacks import RaisedException, split_at_exceptions
-from repromatrix.model import Cause, Failure
+from repromatrix.model import CAUSES, Cause, Failure
 
 TAIL_CHARACTERS = 1 << 20
 TAIL_LINES = 1000  # an error further back than this did not end the program
@@ -58,7 +58,7 @@ class Classification:
 def classify(log: str, setup: Setup = UNKNOWN_SETUP) -> Classification:
     """Return the cause of a program's fatal error, or `unknown` if no rule knows it."""
     lines = clean_lines(log[-TAIL_CHARACTERS:])
-    return RuleMatcher(rule_book().rules).find(lines).classify(lines, setup, MAX_EVIDENCE)
+    return RuleMatcher().find(lines).classify(lines, setup, MAX_EVIDENCE)
 
 
 def exit_handler_failure(log: str, setup: Setup) -> Classification | None:
@@ -128,7 +128,6 @@ class RuleMatcher:
     `data/causes.yaml` explains the kinds of rule, and the patterns of the rule book.
     """
 
-    rules: Sequence[Rule]
     # The whole bug report. It may lack the fatal error, so its warnings and prose count too.
     report: str = ""
 
@@ -139,9 +138,9 @@ class RuleMatcher:
         for exception in exceptions[: len(exceptions) - len(fatal)]:
             earlier += exception.lines
         tail = _after_last(book.went_on, _after_last(book.recovered, earlier[-TAIL_LINES:]))
-        errors = error_lines(tail)
         if fatal:
             return self._from_exceptions(fatal, tail)
+        errors = error_lines(tail)
         if hit := self._fatal_line(errors):
             return replace(self._root_cause(hit, tail), basis=Basis.ERROR_LINE)
         hit = self._clue(_after_last(book.recovered, earlier)) or self._search(errors, "vague")
@@ -207,9 +206,10 @@ class RuleMatcher:
         """If the match is a known symptom of another cause, look for that in the other lines."""
         if not (hit.rule and hit.rule.symptom_of):
             return hit
-        roots = replace(self, rules=[r for r in self.rules if r.cause in hit.rule.symptom_of])
         others = [line for line in lines if line != hit.line]
-        return roots._search(others if self.report else error_lines(others), "certain") or hit
+        if not self.report:
+            others = error_lines(others)
+        return self._search(others, "certain", causes=hit.rule.symptom_of) or hit
 
     def _clue(self, lines: list[str]) -> Finding | None:
         """In a report, match an error that the program survived, or a warning that still stands."""
@@ -219,12 +219,14 @@ class RuleMatcher:
         hit = hit or self._search(_after_last(rule_book().moot, lines), "certain", "weak", "clue")
         return self._root_cause(hit, lines) if hit else None
 
-    def _search(self, lines: Iterable[str], *kinds: str) -> Finding | None:
+    def _search(
+        self, lines: Iterable[str], *kinds: str, causes: Sequence[Cause] = CAUSES
+    ) -> Finding | None:
         """Try the rules of each kind in turn."""
         texts = _searchable(lines)
         for kind in kinds:
-            for rule in self.rules:
-                if rule.kind != kind:
+            for rule in rule_book().rules:
+                if rule.kind != kind or rule.cause not in causes:
                     continue
                 for text, line in texts:
                     if rule.match.search(text) and rule.applies_to(self.report):

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from repromatrix.causes.lines import clean_lines
 from repromatrix.cli.options import JsonOption
 from repromatrix.errors import UsageError
 from repromatrix.packages.frameworks import plain_name
@@ -32,7 +33,7 @@ def command(
     """Read a log or a bug report, and print the cause, a likely fix and the environment."""
     if log is None and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError("Name a log, pipe one in, or give - to paste it and end with Ctrl-D.")
-    explanation = explain(read_pasted(log))
+    explanation = explain(clean_lines(read_pasted(log)))
     if not as_json:
         _print_explanation(explanation)  # at once, since the prediction may download a wheel
     prediction = predict_reported_build(explanation.environment)
@@ -73,7 +74,7 @@ def _print_row(label: str, text: str | None) -> None:
 
 
 def _packages(packages: dict[str, str]) -> str:
-    """List them all, or of a long list the well-known ones."""
+    """List them all or, if there are many, only the well-known ones."""
     shown = list(packages)
     if len(shown) > _SHORT_LIST:
         shown = [name for name in shown if plain_name(name) in libraries()] or shown[:_SHORT_LIST]

@@ -167,7 +167,7 @@ def _provides(distribution: str, module: str) -> bool:
 
 
 def _is_preferred(build: ReportedBuild) -> bool:
-    framework = framework_of(plain_name(build.distribution))
+    framework = framework_of(build.distribution)
     return bool(framework and framework.preferred)
 
 

@@ -21,7 +21,6 @@ from repromatrix.causes.classify import (
     RuleMatcher,
     error_lines,
 )
-from repromatrix.causes.lines import clean_lines
 from repromatrix.causes.rules import rule_book
 from repromatrix.errors import ReproMatrixError, UsageError
 from repromatrix.hardware import gpus
@@ -97,7 +96,7 @@ def explain(lines: Sequence[str]) -> Explanation:
 
 def classify_pasted(lines: Sequence[str], setup: Setup = UNKNOWN_SETUP) -> Classification:
     """Classify each section separately, so prose after a traceback is not read as log."""
-    matcher = RuleMatcher(rule_book().rules, report="\n".join(lines))
+    matcher = RuleMatcher(report="\n".join(lines))
     sections = [(matcher.find(part), fenced) for part, fenced in _sections(lines)]
     if any(fenced and found.basis == Basis.ERROR_LINE for found, fenced in sections):
         sections = [(found, fenced) for found, fenced in sections if fenced or not _is_bare(found)]
@@ -114,7 +113,7 @@ def classify_pasted(lines: Sequence[str], setup: Setup = UNKNOWN_SETUP) -> Class
 
 
 def _is_bare(found: Finding) -> bool:
-    """Whether it is an exception with no stack and no rule, as a title may be. A log says more."""
+    """Whether it has no stack and matches no rule, like an exception in an issue's title."""
     return found.rule is None and not any(exception.stack for exception in found.fatal)
 
 
@@ -126,7 +125,7 @@ def _uncertainty(section: tuple[Finding, bool]) -> tuple[bool, ...]:
 
 
 def _sign_of_failure(lines: Sequence[str]) -> str | None:
-    """Return the last exception that is quoted, or else error, or else word of any trouble."""
+    """Return the last line that quotes an exception, or else says "error", or else looks bad."""
     book = rule_book()
     candidates = [line for line in reversed(lines) if not book.harmless.search(line)]
     signs = chain(
@@ -184,11 +183,7 @@ def predict_reported_build(environment: ReportedEnvironment) -> Prediction | Non
     return Prediction(outcome=prediction.outcome, reason=reason)
 
 
-def read_pasted(path: Path | None) -> list[str]:
-    return clean_lines(read_pasted_text(path))
-
-
-def read_pasted_text(path: Path | None) -> str:
+def read_pasted(path: Path | None) -> str:
     """Read a file, or standard input for None or `-`. A long log is cut to an excerpt."""
     from_stdin = path is None or str(path) == "-"
     name = "standard input" if from_stdin else str(path)

@@ -15,7 +15,7 @@ from repromatrix.packages.frameworks import Framework, cuda_runtimes, framework_
 from repromatrix.packages.pythons import PYTHONS, wheels_day
 from repromatrix.packages.releases import Release
 from repromatrix.tools.explain.environment import ReportedBuild, ReportedEnvironment
-from repromatrix.tools.explain.explanation import Explanation, explain, read_pasted_text
+from repromatrix.tools.explain.explanation import Explanation, explain, read_pasted
 from repromatrix.tools.init.drafts import (
     OUTPUTS_HINT,
     Draft,
@@ -48,7 +48,7 @@ def draft_from_report(
     report: Path, given: Path | None, matrix: Path, day: str | None
 ) -> tuple[Draft, ReportedScript | None]:
     """Also return the report's own script, which is used if none is `given`."""
-    pasted = read_pasted_text(report)
+    pasted = read_pasted(report)
     script = None if given else find_script(pasted)
     if script:
         tree, modules = script.tree, third_party(modules_in(ast.walk(script.tree)))
@@ -137,6 +137,7 @@ def _add_stacks_and_gpu(
         stacks = _on_each_device(reported, "cpu-twin", framework, cuda)
         for stack in stacks:
             _keep_mkl(stack, build, framework)
+    # pip's "but you have X" shows that the reporter's X breaks another package's requirement.
     clashing = _PIP_CONFLICT.findall(text)
     forced = [name for name in pins.packages if name not in pins.required or name in clashing]
     for stack in stacks:
