@@ -360,6 +360,7 @@ INDEX = "https://index.example/simple"
         ),
         ("pyproject.toml", POETRY + "six.git = 'git@example.org:a'", "git+ssh://git@example.org/a"),
         ("pyproject.toml", f"[tool.pdm.dev-dependencies]\ntest = ['-e {GIT}']", GIT),
+        ("pyproject.toml", f"{APP}[tool.uv]\noverride-dependencies = ['six @ {GIT}']", GIT),
         ("tox.ini", f"[testenv]\ndeps = {GIT}", GIT),
         ("requirements-test.txt", GIT, GIT),
     ],
@@ -384,12 +385,22 @@ def test_a_group_keeps_its_sources_in_a_matrix_written_by_hand(tmp_path):
         ("a.ipynb", notebook(f"!pip install -i {INDEX} six")),
         ("pyproject.toml", f"{APP}[[tool.uv.index]]\nurl = '{INDEX}'\ndefault = true"),
         ("pyproject.toml", f"{POETRY}six = '*'\n[[tool.poetry.source]]\nurl = '{INDEX}'"),
+        ("pyproject.toml", f"{APP}[[tool.pdm.source]]\nname = 'pypi'\nurl = '{INDEX}'"),
         ("requirements-test.txt", f"-i {INDEX}\nsix\n-e ."),
     ],
 )
 def test_a_package_keeps_its_index(init, name, text):
     found = request(init(TEST | {name: text}, name if name.startswith("a.") else "."))
     assert (found.options, found.requirements) == ((f"--index-url {INDEX}",), ("six",))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["[tool.uv]\nfind-links = ['wheels']", "[[tool.uv.index]]\nurl = 'wheels'\nformat = 'flat'"],
+)
+def test_a_folder_of_wheels_is_kept(init, settings):
+    init(TEST | {"pyproject.toml": APP + settings, "wheels/README": ""})
+    assert Path("matrix-requirements.txt").read_text() == "-f ./wheels\n"
 
 
 def test_an_index_with_priority_must_be_among_the_users_own(init, monkeypatch):

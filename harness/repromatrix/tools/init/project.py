@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
+from more_itertools import takewhile_inclusive
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -209,13 +210,13 @@ def poetry_specifier(constraint: object) -> str:
     last = str(constraint).rpartition("|")[2]
     for operator, version in re.findall(r"([<>=!~^]*) *(\d[\w.*+!]*)", last):
         if operator in ("^", "~"):
-            numbers = re.findall(r"(?:^|\.)(\d+)", version)
-            # `~` fixes the major and the minor, and `^` all up to the first that is not 0.
-            fixed = numbers[:2] if operator == "~" else numbers[:1]
-            while operator == "^" and int(fixed[-1]) == 0 and fixed != numbers:
-                fixed.append(numbers[len(fixed)])
-            fixed[-1] = str(int(fixed[-1]) + 1)
-            clauses.append(f">={version.removesuffix('.*')},<{'.'.join(fixed)}")
+            numbers = list(map(int, re.findall(r"(?:^|\.)(\d+)", version)))
+            if operator == "~":  # it fixes the major and the minor
+                fixed = numbers[:2]
+            else:  # it fixes all up to the first that is not 0
+                fixed = list(takewhile_inclusive(lambda number: number == 0, numbers))
+            fixed[-1] += 1
+            clauses.append(f">={version.removesuffix('.*')},<{'.'.join(map(str, fixed))}")
         elif operator in ("", "="):
             clauses.append(f"=={version}")
         else:
@@ -227,7 +228,7 @@ def _from_setup_cfg(folder: Path) -> Fields:
     def entries(text: str) -> list[str]:
         if text.strip().startswith("file:"):
             return _lines_in_files(re.findall(r"[^\s,]+", text.partition(":")[2]), folder)
-        # On one line, a semicolon parts requirements, unless it starts a marker.
+        # On one line, a semicolon separates requirements, unless it starts a marker.
         return lines_of(text if re.search("[\n'\"]", text) else text.split(";"))
 
     sections = read_ini(folder / "setup.cfg")

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +27,7 @@ from repromatrix.environments.requirements import (
 )
 from repromatrix.errors import UsageError
 from repromatrix.matrix.values import is_git, is_path
-from repromatrix.packages.pythons import python_of
+from repromatrix.packages.pythons import OUR_PYTHON, python_of
 from repromatrix.tools.init.drafts import DraftEntry, DraftValue
 from repromatrix.util.credentials import without_credentials
 from repromatrix.util.versions import name_of
@@ -47,7 +46,7 @@ _OWN_FOLDER = re.compile(r"^/?(\$\{PROJECT_ROOT\}|\{root:uri\}|\{tox_?(inidir|ro
 
 def python_for(day: str | None) -> str:
     """Return the usual Python of that day or, with no day, the one that runs repromatrix."""
-    return python_of(day) if day else f"3.{sys.version_info.minor}"
+    return python_of(day) if day else OUR_PYTHON
 
 
 def nearest_python(pythons: Iterable[str], day: str | None) -> str:
@@ -159,7 +158,7 @@ def package_entries(
 ) -> dict[str, DraftValue]:
     """Merge requirements, each with its comment, into the `packages` of a stack on that Python.
 
-    They have been through `with_source`.
+    A local URL must already be absolute, as `with_source` makes it.
     """
     merged: dict[str, tuple[Requirement, str]] = {}
     for requirement, note in requirements:
@@ -237,7 +236,7 @@ class Origins:
                 default = source.get("url")
             else:
                 others.append(str(source.get("url")))
-        primary, secondary = _poetrys_indexes(table(document, "tool", "poetry"), names)
+        primary, secondary = _poetry_indexes(table(document, "tool", "poetry"), names)
         if len(primary) == 1 and primary[0] and not cuda_of_index(primary[0]):
             default = default or primary[0]
         if default:
@@ -307,7 +306,7 @@ def two_indexes(path: Path) -> UsageError:
     )
 
 
-def _poetrys_indexes(poetry: dict[str, Any], names: set[str]) -> tuple[list[Any], list[Any]]:
+def _poetry_indexes(poetry: dict[str, Any], names: set[str]) -> tuple[list[Any], list[Any]]:
     """Return the URLs of the primary indexes, and of others that these packages may be on."""
     lists = [table(poetry, "dependencies"), table(poetry, "dev-dependencies")]
     lists += [table(group, "dependencies") for group in table(poetry, "group").values()]
