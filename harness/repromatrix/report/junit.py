@@ -83,6 +83,6 @@ def _verdict(row: Row, view: CellView) -> tuple[str, str] | None:
         return "error", view.outcome
     if not row.is_measured:
         return "skipped", view.outcome if row.simulation else row.result.status
-    if row.result.status != "pass":
+    if row.failure:
         return "skipped", f"{view.outcome}, as expected"
     return None
