@@ -56,7 +56,7 @@ def test_transitions(tmp_path, results, kinds):
 
 def test_a_change_names_the_packages_and_the_driver(tmp_path):
     table = nights(tmp_path, "pass", "nan/2.0/580")
-    assert table.latest_change(table.rows[0]).changed == ("driver 535 → 580", "numpy 1.0 → 2.0")
+    assert table.rows[0].change.changed == ("driver 535 → 580", "numpy 1.0 → 2.0")
 
 
 def suite_nights(folder, *nights):

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from repromatrix.model import Divergence, Failure, Layer, LineDifference, Observed, Prediction
 from repromatrix.report import as_csv, as_json, junit, markdown, terminal
-from repromatrix.report.cell_view import CellView, facts_of, legend, views_of
+from repromatrix.report.cell_view import CellView, facts_of, legend
 from repromatrix.report.page import render
 from repromatrix.results import checks
 from repromatrix.results.table import load_table
@@ -30,11 +30,14 @@ LINE = LineDifference(line=1, reference="a", cell="b")
 def table_of(folder, result, expect="", **changes):
     run = StoredRun(folder, MATRIX % expect, lambda _: result)
     table = load_table(run.store, ["run0"])
-    return replace(table, rows=[replace(table.rows[0], **changes)])
+    row = replace(table.rows[0], **changes)
+    row = replace(row, checks=checks.checks_of(row.result, row.divergence, row.differs_from))
+    return replace(table, rows=[row])
 
 
 def signs_in_legend(table):
-    return [entry.split()[0].rstrip(":") for entry in legend(views_of(table)).split("; ") if entry]
+    entries = legend(map(CellView, table.rows)).split("; ")
+    return [entry.split()[0].rstrip(":") for entry in entries if entry]
 
 
 @pytest.mark.parametrize(
@@ -104,6 +107,13 @@ def test_the_facts_of_a_failure_have_its_other_failures_and_its_module(tmp_path)
         "in another repeat: loss is NaN",
         "2 more failed tests",
     ]
+
+
+def test_junit_skips_a_known_divergence_like_any_known_failure(tmp_path):
+    table = table_of(tmp_path, {}, divergence=Divergence(verdict="diverged", rel_l2=0.5))
+    assert table.rows[0].judgement.expected
+    skipped = ElementTree.fromstring(junit.render(table)).find(".//skipped")
+    assert skipped.get("message") == "diverged Δ5.0e-01, as expected"
 
 
 class TimeCheck(checks.Check):

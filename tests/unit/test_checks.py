@@ -109,7 +109,7 @@ def test_a_new_check_reaches_the_exit_status_history_and_accept(with_time, tmp_p
     assert night("first", 1).exit_status == 0
     slow = night("second", 4)
     assert (slow.exit_status, [row.failure for row in slow.rows]) == (1, [None, "slower"])
-    change = slow.latest_change(slow.rows[1])
+    change = slow.rows[1].change
     assert (change.kind, change.before, change.after) == (TimeCheck.change, "pass", "slower")
 
     (entry,) = accept(slow)
@@ -119,7 +119,7 @@ def test_a_new_check_reaches_the_exit_status_history_and_accept(with_time, tmp_p
     assert night("fourth", 5, (entry,)).exit_status == 1
 
     fast = night("fifth", 1, (entry,))
-    assert (fast.exit_status, fast.latest_change(fast.rows[1]).after) == (1, "pass")
+    assert (fast.exit_status, fast.rows[1].change.after) == (1, "pass")
     assert accept(fast) == ()
 
 

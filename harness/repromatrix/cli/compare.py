@@ -44,13 +44,14 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Show what differs between two stored cells, and each record's error by step."""
+    store = open_store(file, results)
     if trace:
         from repromatrix.run.trace_cells import trace_cells  # only this option runs cells
 
         with showing_progress() as progress:
-            trace_cells(open_store(file, results), file, (first, second), backend.value, progress)
+            trace_cells(store, file, (first, second), backend.value, progress)
     rules = file if file.exists() else None
-    comparison = compare_cells(open_store(file, results), (first, second), rules)
+    comparison = compare_cells(store, (first, second), rules)
     if as_json:
         print(json.dumps(comparison.document(), indent=1))
         return
@@ -93,7 +94,7 @@ def _steps(comparison: Comparison) -> Iterator[RenderableType]:
     for name, rows in map_reduce(comparison.rows, lambda row: row.name).items():
         for row in _thinned(rows):
             figures = row.rel_l2, row.max_abs, row.tolerance, *(row.noise[s] for s in repeated)
-            mark, style = ("! past tolerance", "red") if row.is_past else ("", "")
+            mark, style = ("! past tolerance", "red") if row.past_tolerance else ("", "")
             label = Text(one_line(name))
             table.add_row(label, str(row.step), *map(_figure, figures), mark, style=style)
             name = ""
@@ -106,13 +107,14 @@ def _steps(comparison: Comparison) -> Iterator[RenderableType]:
 def _thinned(rows: list[StepRow]) -> list[StepRow]:
     """Of a long series, keep both ends too, and both sides of its first crossing."""
     kept = {0, len(rows) - 1, *thin([row.rel_l2 for row in rows], _MOST_STEPS)}
-    if crossing := next((number for number, row in enumerate(rows) if row.is_past), 0):
+    if crossing := next((number for number, row in enumerate(rows) if row.past_tolerance), 0):
         kept |= {crossing - 1, crossing}
     return [rows[number] for number in sorted(kept)]
 
 
 def _conclusions(comparison: Comparison) -> Iterator[str]:
-    divergence, first = comparison.divergence, comparison.first_past
+    divergence = comparison.divergence
+    first = next((row for row in comparison.rows if row.past_tolerance), None)
     if comparison.edited:
         yield f"The two did not run the same code: {comparison.edited} changed between their runs."
     if divergence is None:
@@ -135,8 +137,7 @@ def _conclusions(comparison: Comparison) -> Iterator[str]:
         yield f"With {_ROLES}, {divergence.detail}."
     elif comparison.why:
         yield f"With {_ROLES}, {comparison.why}."
-    retyped = {row.name: row.retyped for row in comparison.rows if row.retyped}
-    for name, (ours, theirs) in retyped.items():
+    for name, (ours, theirs) in comparison.retyped.items():
         yield f"'{name}' is {theirs} in A and {ours} in B."
 
 

@@ -1,11 +1,12 @@
 """Adding to a verdict on two cells' records why they differ: the layer, and the settings."""
 
+from functools import lru_cache
 from pathlib import Path
 
 from repromatrix.compare.trace.blame import TraceComparison, compare_traces, with_trace
 from repromatrix.model import Divergence, Observed, Result, Setting
 from repromatrix.store.records import read_stored
-from repromatrix.store.traces import Trace, read_stored_trace
+from repromatrix.store.traces import Trace, read_trace
 
 _TF32_SWITCHES = {
     "cudnn_tf32": "torch.backends.cudnn.allow_tf32 = False",
@@ -21,7 +22,7 @@ class TraceJudge:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._recent: dict[str, Trace] = {}
+        self._read_file = lru_cache(_TRACES_KEPT)(read_trace)
         self.damaged: dict[str, None] = {}
 
     def judge(
@@ -66,10 +67,8 @@ class TraceJudge:
 
     def read(self, result: Result, repeat: int = 0) -> Trace:
         name = result.traces[repeat]
-        trace = self._recent.pop(name, None) or read_stored_trace(self._root, result, repeat)
-        self._recent[name] = trace
-        if len(self._recent) > _TRACES_KEPT:
-            del self._recent[next(iter(self._recent))]
+        size = result.trace_bytes[repeat] if result.trace_bytes else None
+        trace = self._read_file(self._root / name, size)
         if "damaged" in trace.unseen:
             self.damaged[name] = None
         return trace

@@ -24,7 +24,7 @@ _NESTED = {
 
 
 def render(table: Table) -> str:
-    rows = [_flat(table, row) for row in table.rows]
+    rows = [{"run": table.run} | _flat(row) for row in table.rows]
     columns: dict[str, object] = dict.fromkeys(["run", *_FIRST])
     for row in rows:
         columns |= row
@@ -36,10 +36,10 @@ def render(table: Table) -> str:
     return text.getvalue()
 
 
-def _flat(table: Table, row: Row) -> dict[str, Any]:
-    cell = cell_document(table, row)
+def _flat(row: Row) -> dict[str, Any]:
+    cell = cell_document(row)
     cell["tests"] = tally(row.result.tests) if row.result.tests else {}
-    flat = {"run": table.run} | {name: cell[name] for name in _FIRST + _NEXT}
+    flat = {name: cell[name] for name in _FIRST + _NEXT}
     for group in (*_NESTED, "axes", "metrics", "tests", "checks"):
         values = cell[group] or {}
         for name in _NESTED.get(group, values):

@@ -132,7 +132,7 @@ def render(table: Table) -> str:
             json.dumps(Summary(case=case, text=summary.text, fails_when=rule).model_dump())
         )
     cases = ",\n".join(lines)
-    cells = ",\n".join(json.dumps(cell_document(table, row)) for row in table.rows)
+    cells = ",\n".join(json.dumps(cell_document(row)) for row in table.rows)
     head = f'"format": {FORMAT}, "run": {json.dumps(table.run)}'
     return f'{{{head}, "summaries": [\n{cases}\n], "cells": [\n{cells}\n]}}\n'
 
@@ -141,15 +141,14 @@ def render_schema() -> str:
     return json.dumps({"$schema": DIALECT} | Results.model_json_schema(), indent=1) + "\n"
 
 
-def cell_document(table: Table, row: Row) -> dict[str, Any]:
-    """A field that is not set here is that of the same name in the cell, its result or its row."""
+def cell_document(row: Row) -> dict[str, Any]:
+    """A field that is not set here is that of the same name in the result, the cell or the row."""
     result, judgement = row.result, row.judgement
     notes = judgement.note, judgement.suggestion, simulation_disagreement(row), *result.notes
-    fields = vars(row.cell) | vars(result) | vars(row)
+    fields = vars(row) | vars(row.cell) | vars(result)
     fields.update(
         expected=judgement.expected,
         checks={check.name: check.passed for check in row.checks},
-        change=table.latest_change(row),
         notes=list(filter(None, notes)),
         tests=[vars(test) | {"message": test.evidence} for test in result.tests],
     )

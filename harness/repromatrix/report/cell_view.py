@@ -4,7 +4,7 @@ What is measured, simulated, expected, predicted or unknown must never look alik
 each basis has its own border. In text, whatever was not measured stands in brackets.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
@@ -54,7 +54,6 @@ _TESTS_FAIL = "Tests fail"
 _MOST_TESTS, _MOST_OTHER_FAILURES = 6, 2
 
 Fact = tuple[str, str | None]  # a label, and its text if there is any
-Views = dict[str, "CellView"]  # by cell id
 
 
 class Rank(IntEnum):
@@ -116,7 +115,7 @@ class CellView:
     """A cell as `text` for a text grid, and as `marks`, of which the first stands for the cell."""
 
     def __init__(self, row: Row) -> None:
-        self._row = row
+        self.row = row
         self._words: list[str] = []
         self._small_print: list[str] = []
         self._flags: list[str] = []
@@ -124,7 +123,7 @@ class CellView:
 
         if row.is_measured:
             self.marks = self._measured()
-        elif row.result.status == "not-run":
+        elif row.is_not_run:
             self.marks = self._not_run()
         else:
             self._say(row.result.outcome)
@@ -144,7 +143,7 @@ class CellView:
         self._flags.append(name)
 
     def _say_flags(self) -> None:
-        row, result = self._row, self._row.result
+        row, result = self.row, self.row.result
         if row.is_unexpected:
             self._flag("unexpected", "", "unexpected")
         if result.emulated:
@@ -157,7 +156,7 @@ class CellView:
 
     def _measured(self) -> list[Mark]:
         """Return a mark for each problem that the checks found, or else one for the pass."""
-        row, result, divergence = self._row, self._row.result, self._row.divergence
+        row, result, divergence = self.row, self.row.result, self.row.divergence
         problems = {str(check.problem): check for check in row.failed_checks}
         if result.status == "pass":
             is_incomparable = divergence is not None and divergence.verdict == "incomparable"
@@ -179,7 +178,7 @@ class CellView:
         return [self._failed(check, passed) for check in problems.values()] or [passed]
 
     def _failed(self, check: Check, mark: Mark) -> Mark:
-        row, why = self._row, check.evidence
+        row, why = self.row, check.evidence
         if check.is_comparison and row.differs_from:
             why = f"They differ from {row.differs_from}, and {why}."
         has_failed = row.result.status == "fail"
@@ -205,7 +204,7 @@ class CellView:
             self._say("Δ?", sign="unknown-error")
 
     def _say_tests(self) -> None:
-        tests = self._row.result.tests
+        tests = self.row.result.tests
         statuses = [test.status for test in tests]
         if failed := statuses.count("fail"):
             ran = failed + statuses.count("pass")
@@ -214,7 +213,7 @@ class CellView:
             self._say(f"({missed} not run)", f"{missed:,} not run")
 
     def _not_run(self) -> list[Mark]:
-        row, simulation = self._row, self._row.simulation
+        row, simulation = self.row, self.row.simulation
         marks = [_UNKNOWN._replace(why=row.result.evidence)]
         if row.prediction:
             marks = [predicted_mark(row.prediction)]
@@ -228,7 +227,7 @@ class CellView:
             self._say(f"({'; '.join(known)})" if known else "not-run")
             return marks
 
-        # The simulation leads, but it does not hide the sign of a failure that it leaves open.
+        # The simulation comes first, unless it could not have shown a failure that is foreseen.
         said = f"simulated: {words.simulated_word(simulation)}"
         is_open = simulation.result is None or simulation_cannot_tell(row)
         known = self._known_without_running() if is_open else []
@@ -245,8 +244,8 @@ class CellView:
         return [simulated, *(mark for mark in marks if mark.rank != Rank.UNKNOWN)]
 
     def _known_without_running(self) -> list[str]:
-        """Put a sign of failure first. That kernels load is said only if there is nothing else."""
-        row, known = self._row, []
+        """List what is expected or predicted. "Kernels load" is said only if nothing else is."""
+        row, known = self.row, []
         if row.expectation:
             known.append(f"expected {words.expected_word(row.expectation.cause)}")
             self.signs.add("expected")
@@ -312,7 +311,7 @@ def expected_cause(row: Row) -> str | None:
 
 def only_predicted(row: Row) -> Prediction | None:
     """Return the prediction, if it says something that no measurement or simulation does."""
-    if row.result.status != "not-run" or row.simulated_result or not row.prediction:
+    if not row.is_not_run or row.simulated_result or not row.prediction:
         return None
     return None if row.prediction.outcome == "unknown" else row.prediction
 
@@ -342,13 +341,9 @@ def simulation_disagreement(row: Row) -> str | None:
     )
 
 
-def views_of(table: Table) -> Views:
-    return {row.cell.id: CellView(row) for row in table.rows}
-
-
-def legend(views: Views) -> str:
+def legend(views: Iterable[CellView]) -> str:
     signs = set()
-    for view in views.values():
+    for view in views:
         signs |= view.signs
     return "; ".join(text for sign, text in _LEGEND.items() if sign in signs)
 
@@ -425,7 +420,7 @@ def _measured_facts(row: Row) -> Iterator[Fact]:
     yield "tests", words.tally_text(result.tests)
     if divergence and divergence.detail:
         yield "reference", divergence.reference
-    yield "try", row.result.advice
+    yield "try", result.advice
 
 
 def _other_failures(result: Result, failed: list[PytestResult]) -> list[str]:

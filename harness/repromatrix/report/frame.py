@@ -25,7 +25,7 @@ def load_frame(path: str | PathLike[str]) -> pd.DataFrame:
             warnings.warn(str(error), stacklevel=3)
             continue
         for row in table.rows:
-            cell = {"run": run} | cell_document(table, row)
+            cell = {"run": run} | cell_document(row)
             del cell["change"]  # the frame has every run
             for name in ("verdict", "rel_l2", "max_abs"):
                 cell[name] = getattr(row.divergence, name, None)

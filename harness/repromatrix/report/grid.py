@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from more_itertools import map_reduce
 
+from repromatrix.report.cell_view import CellView
 from repromatrix.report.words import tally_text
 from repromatrix.results.table import Row, Table
 from repromatrix.util.text import count, one_line
@@ -35,6 +36,11 @@ def place_of(row: Row, without: Collection[Pair] = ()) -> str:
     return spell([(f"{row.stack} on", row.cell.target), *row.axes.items()], without)
 
 
+def params_key(row: Row) -> str:
+    """Equal for cells with equal params. A value may be a list, which cannot be hashed."""
+    return repr([vars(param) for param in row.cell.params.values()])
+
+
 def rows_by_case(rows: Iterable[Row]) -> dict[str, list[Row]]:
     return map_reduce(rows, lambda row: row.cell.case)
 
@@ -43,7 +49,7 @@ def rows_by_case(rows: Iterable[Row]) -> dict[str, list[Row]]:
 class Line:
     stack: str
     axes: dict[str, str]
-    cells: dict[str, Row]  # by target
+    cells: dict[str, CellView]  # by target
     labels: list[str] = field(default_factory=list)  # one under each of the grid's headers
 
 
@@ -51,17 +57,20 @@ class Grid:
     """One case's cells: a line for each variant and set of params, a column for each target."""
 
     def __init__(self, table: Table, rows: list[Row]) -> None:
-        self.case = table.plan.cases[rows[0].cell.case]
+        self.case = rows[0].case
         used = {row.cell.target for row in rows}
         self.targets = [target for target in table.plan.targets if target in used]
         self.lines = _lines_of(rows)
-        self.rows: list[Row] = []
+        self.views: list[CellView] = []
         for line in self.lines:
-            self.rows += line.cells.values()
+            self.views += line.cells.values()
+        self.rows = [view.row for view in self.views]
         self.is_suite = any(row.result.tests for row in rows)
 
         stacks = map_reduce(self.lines, lambda line: line.stack)
-        keys = sorted(_telling_keys(stacks.values()), key=lambda key: key in rows[0].cell.params)
+        keys = sorted(
+            _distinguishing_keys(stacks.values()), key=lambda key: key in rows[0].cell.params
+        )
         names_stack = len(stacks) > 1 or not keys
         self.headers = ["stack", *keys] if names_stack else keys
 
@@ -94,8 +103,9 @@ def _other_axes(line: Line, keys: Collection[str]) -> list[Pair]:
 def _lines_of(rows: list[Row]) -> list[Line]:
     """Put a CPU build and its only GPU build on one line, since their targets differ."""
     builds: dict[object, list[Line]] = {}  # lines that differ in `cuda` alone
-    for cells in map_reduce(rows, lambda row: (row.cell.variant, repr(row.cell.params))).values():
-        line = Line(cells[0].stack, cells[0].axes, {row.cell.target: row for row in cells})
+    for cells in map_reduce(rows, lambda row: (row.cell.variant, params_key(row))).values():
+        views = {row.cell.target: CellView(row) for row in cells}
+        line = Line(cells[0].stack, cells[0].axes, views)
         builds.setdefault((line.stack, *_other_axes(line, ["cuda"])), []).append(line)
 
     lines = []
@@ -110,7 +120,7 @@ def _lines_of(rows: list[Row]) -> list[Line]:
     return lines
 
 
-def _telling_keys(stacks: Iterable[list[Line]]) -> list[str]:
+def _distinguishing_keys(stacks: Iterable[list[Line]]) -> list[str]:
     """Choose the fewest keys that tell each stack's lines apart, to keep the grid narrow."""
     chosen: dict[str, str] = {}
     for lines in stacks:
@@ -166,9 +176,9 @@ def _suite_labels(grid: Grid) -> dict[str, str]:
     pairs = {}
     for line in grid.lines:
         labels = [pair for pair in zip(grid.headers, line.labels, strict=True) if pair[1]]
-        for target, row in line.cells.items():
-            if row.result.tests:
-                pairs[row.cell.id] = [*labels, ("on", target)]
+        for target, view in line.cells.items():
+            if view.row.result.tests:
+                pairs[view.row.cell.id] = [*labels, ("on", target)]
     shared = shared_pairs(pairs.values())
     return {cell: spell(own, shared) for cell, own in pairs.items()}
 
@@ -188,7 +198,8 @@ def _outcomes_in(row: Row, ids: Iterable[str]) -> Outcomes:
 class DifferingTests:
     """As much of a suite's grid as the terminal and Markdown show: the tests that differ."""
 
-    def __init__(self, suite: SuiteGrid, most_lines: int) -> None:
+    def __init__(self, grid: Grid, most_lines: int) -> None:
+        suite = SuiteGrid(grid)
         groups, differing = {}, set()
         for outcomes in sorted(filter(differ, suite.tests_by_outcomes), key=none_fail):
             groups[outcomes] = suite.tests_by_outcomes[outcomes]

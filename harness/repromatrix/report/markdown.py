@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from repromatrix.report import cell_view, remarks
-from repromatrix.report.grid import DifferingTests, Grid, SuiteGrid, grids, place_of
+from repromatrix.report.grid import DifferingTests, Grid, grids, place_of
 from repromatrix.report.summaries import CaseSummary, case_notes, summaries
-from repromatrix.results.table import Row, Table
+from repromatrix.results.table import Table
 from repromatrix.util.text import first_few, one_line
 
 _MOST_TESTS, _MOST_EARLIER_CHANGES = 100, 30
@@ -17,9 +17,10 @@ def render(table: Table) -> str:
     blocks = ["# Compatibility table", escape(remarks.provenance(table))]
     blocks.append(_bullets(text for _, text in remarks.remarks(table)))
     blocks += _history(table)
-    views, summary_of = cell_view.views_of(table), summaries(table)
+    views, summary_of = [], summaries(table)
     for grid in grids(table):
-        blocks += _case(grid, views, summary_of[grid.case.name])
+        views += grid.views
+        blocks += _case(grid, summary_of[grid.case.name])
     blocks.append(escape(cell_view.legend(views)))
     if cells := list(cell_view.cells_to_look_at(table)):
         blocks.append("## Cells to look at")
@@ -44,7 +45,7 @@ def _history(table: Table) -> Iterator[str]:
         yield _bullets(first_few(earlier, _MOST_EARLIER_CHANGES))
 
 
-def _case(grid: Grid, views: cell_view.Views, summary: CaseSummary) -> Iterator[str]:
+def _case(grid: Grid, summary: CaseSummary) -> Iterator[str]:
     yield f"## {escape(grid.case.name)}"
     title = escape(grid.case.title or "")
     if source := one_line(grid.case.source or ""):
@@ -55,25 +56,24 @@ def _case(grid: Grid, views: cell_view.Views, summary: CaseSummary) -> Iterator[
 
     rows = [list(map(escape, grid.headers + grid.targets))]
     for line in grid.lines:
-        cells = [_cell(line.cells.get(target), views) for target in grid.targets]
+        cells = [_cell(line.cells.get(target)) for target in grid.targets]
         rows.append([*map(escape, line.labels), *cells])
     yield pipe_table(rows)
     yield _bullets([*grid.captions, *case_notes(grid.rows)])
 
     if grid.is_suite:
-        tests = DifferingTests(SuiteGrid(grid), _MOST_TESTS)
+        tests = DifferingTests(grid, _MOST_TESTS)
         yield escape(tests.summary)
         if lines := [[escape(label), *outcomes] for label, outcomes in tests.lines]:
             yield pipe_table([["test", *map(escape, tests.headers)], *lines])
         yield _bullets(tests.captions)
 
 
-def _cell(row: Row | None, views: cell_view.Views) -> str:
-    if row is None:
+def _cell(view: cell_view.CellView | None) -> str:
+    if view is None:
         return ""
-    view = views[row.cell.id]
     text = escape(view.text)
-    if row.is_unexpected or row.result.status == "error":
+    if view.row.is_unexpected or view.row.result.status == "error":
         return f"**{text}**"
     return text if view.mark.basis == "measured" else f"*{text}*"
 

@@ -11,6 +11,7 @@ import numpy as np
 from repromatrix.compare.judge import TraceJudge
 from repromatrix.compare.records import SeriesError, noise_between, series_errors
 from repromatrix.compare.trace.jumps import JUMP, Point
+from repromatrix.model import Result
 from repromatrix.results.table import Row, Table
 from repromatrix.store.records import Records, read_stored
 from repromatrix.store.series import Numbers
@@ -27,7 +28,7 @@ class Plotter:
     """Works out the plots of some cells, each of which was compared with its reference."""
 
     def __init__(self, table: Table, rows: Sequence[Row]) -> None:
-        self._table, self._judge = table, TraceJudge(table.root)
+        self._root, self._judge = table.root, TraceJudge(table.root)
         self._results = {row.cell.id: row.result for row in table.rows}
         self._read = lru_cache(maxsize=16)(self._read_arrays)
         traced = sum(bool(row.result.traces) for row in rows) or 1
@@ -35,20 +36,28 @@ class Plotter:
         self._layers_per_cell = max(_FEWEST_POINTS, min(_MOST_LAYERS, _ALL_LAYERS // traced))
 
     def _read_arrays(self, cell: str, repeat: int) -> Records:
-        records = read_stored(self._table.root, self._results[cell], repeat)
+        records = read_stored(self._root, self._results[cell], repeat)
         arrays = {label: s for label, s in records.series.items() if not s.header().is_text}
         return replace(records, series=arrays)
 
-    def by_step(self, row: Row, reference: str) -> list[dict[str, Any]]:
+    def plots(self, row: Row) -> dict[str, Any]:
+        reference = self._results[row.cell.reference or ""]
+        plots: dict[str, Any] = {"layers": self._by_module(row, reference)}
+        if row.divergence and row.divergence.verdict != "incomparable":
+            plots["plots"] = self._by_step(row, reference)
+        return plots
+
+    def _by_step(self, row: Row, reference: Result) -> list[dict[str, Any]]:
         """Plot the records that cross their tolerance first, and then those that come closest."""
-        tolerance = self._table.plan.cases[row.cell.case].tolerance
+        tolerance = row.case.tolerance
         repeats = [self._read(row.cell.id, number) for number in range(len(row.result.records))]
         each = []
         for number, records in enumerate(repeats):
-            same_seed = number if number < self._results[reference].repeat else 0
-            each.append(list(series_errors(records, self._read(reference, same_seed), tolerance)))
+            same_seed = number if number < reference.repeat else 0
+            theirs = self._read(reference.cell, same_seed)
+            each.append(list(series_errors(records, theirs, tolerance)))
         # The verdict is that of the worst repeat, so the plots are too.
-        shown = sorted(max(each, key=_badness, default=[]), key=_urgency)[:_MOST_RECORDS]
+        shown = sorted(max(each, key=_severity, default=[]), key=_urgency)[:_MOST_RECORDS]
 
         noise_at = noise_between(repeats, tolerance)
         plots = []
@@ -61,8 +70,8 @@ class Plotter:
             plots.append({"name": error.label, "repeats": len(repeats), "points": points})
         return plots
 
-    def by_module(self, row: Row, reference: str) -> dict[str, Any] | None:
-        ours, theirs = row.result, self._results[reference]
+    def _by_module(self, row: Row, theirs: Result) -> dict[str, Any] | None:
+        ours = row.result
         repeats = len(ours.traces)
         if not repeats:
             return None
@@ -109,7 +118,7 @@ def _rounded(size: float) -> float | None:
     return float(f"{size:.3g}") if math.isfinite(size) else None
 
 
-def _badness(errors: Sequence[SeriesError]) -> tuple[bool, float]:
+def _severity(errors: Sequence[SeriesError]) -> tuple[bool, float]:
     worst = max((error.steps["rel_l2"].max() for error in errors), default=0)
     return any(len(error.past) for error in errors), worst if worst < math.inf else 0
 

@@ -60,7 +60,7 @@ def _outputs(table: Table) -> Iterator[Remark]:
     uncompared = []
     passed = [row for row in table.rows if row.result.status == "pass"]
     for name, rows in rows_by_case(passed).items():
-        case = table.plan.cases[name]
+        case = rows[0].case
         divergences = [row.divergence for row in rows if row.divergence]
         # A suite checks its own numbers, unless its case says how to compare them.
         wants_numbers = not rows[0].result.tests and case.outputs != ()
@@ -80,8 +80,8 @@ def _outputs(table: Table) -> Iterator[Remark]:
 
 
 def _gpus(table: Table) -> Iterator[Remark]:
-    on_gpu = [row for row in table.rows if table.plan.targets[row.cell.target].gpu]
-    reasons = Counter(row.result.evidence for row in on_gpu if row.result.status == "not-run")
+    on_gpu = [row for row in table.rows if row.target.gpu]
+    reasons = Counter(row.result.evidence for row in on_gpu if row.is_not_run)
     why = words.joined(dict(reasons.most_common(3)), "; ")
     where = " on a real card" if any(row.simulation for row in on_gpu) else ""
     if on_gpu and not any(row.is_measured for row in on_gpu):
@@ -113,7 +113,7 @@ def _surprises(table: Table) -> Iterator[Remark]:
 
 def _unmeasured(table: Table) -> Iterator[Remark]:
     rows = table.rows
-    if expected := sum(row.result.status == "not-run" for row in rows if row.expectation):
+    if expected := sum(row.is_not_run for row in rows if row.expectation):
         yield "detail", f"Expected to fail, and not measured: {count(expected, 'cell')}."
     predictions = filter(None, map(only_predicted, rows))
     if predicted := Counter(map(words.predicted_word, predictions)):
@@ -132,10 +132,9 @@ def _next_steps(table: Table) -> Iterator[Remark]:
     last = table.shards[-1]
     possible = 0
     for row in table.rows:
-        if row.cell.id in last.not_run and row.result.status == "not-run" and not row.simulation:
-            card = table.plan.targets[row.cell.target].gpu
-            if card and gpus.capability_of(card) is not None:
-                possible += 1
+        lacked_gpu = row.cell.id in last.not_run and row.is_not_run and not row.simulation
+        if lacked_gpu and row.target.gpu and gpus.capability_of(row.target.gpu):
+            possible += 1
     if possible and not last.options.simulate:
         yield "command", f"To simulate {count(possible, 'GPU cell')}: {simulating_command(last)}"
     for gap in table.gaps:
@@ -181,6 +180,6 @@ def history(table: Table) -> list[CellChange]:
 
 
 def history_heading(table: Table) -> str:
-    changes = filter(None, map(table.latest_change, table.rows))
-    found = words.counts_text(Counter(change.kind.replace("-", " ") for change in changes))
+    kinds = Counter(row.change.kind.replace("-", " ") for row in table.rows if row.change)
+    found = words.counts_text(kinds)
     return f"Against the {count(table.earlier_runs, 'run')} before: {found or 'nothing new'}"

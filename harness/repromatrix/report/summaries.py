@@ -36,7 +36,7 @@ class CaseSummary:
         self._measured = [row for row in rows if row.is_measured]
         self._failing = [row for row in rows if row.failure]
         self._failures = {row.failure for row in self._failing}
-        on_gpu = [row.is_measured for row in rows if self._plan.targets[row.cell.target].gpu]
+        on_gpu = [row.is_measured for row in rows if row.target.gpu]
         self._missed_every_gpu = bool(on_gpu) and not any(on_gpu)
 
         self.fails_when: list[Selector] | None = None  # None if nothing ran, or no short rule fits
@@ -140,7 +140,7 @@ class CaseSummary:
             yield f"Failures in {count(rest, 'other test')} follow other patterns."
 
     def _about_gaps(self) -> Iterator[str]:
-        if uncompared := sum(map(_lacks_reference, self._measured)):
+        if uncompared := sum(row.lacks_reference for row in self._measured):
             yield f"The numbers of {count(uncompared, 'cell')} had no reference to compare with."
         missed = len(self._rows) - len(self._measured)
         if not missed:
@@ -165,7 +165,7 @@ class CaseSummary:
         simulated, expected, predicted = [], [], []
         without_failure: Counter[str] = Counter()
         for row in self._rows:
-            if row.result.status != "not-run":
+            if not row.is_not_run:
                 continue
             if failure := simulated_failure(row):
                 simulated.append(failure)
@@ -229,12 +229,8 @@ def _module_at_fault(row: Row) -> str:
     return row.divergence.layer.module if row.divergence and row.divergence.layer else ""
 
 
-def _lacks_reference(row: Row) -> bool:
-    return any(check.lacks_reference for check in row.checks)
-
-
 def _is_not_run(row: Row) -> bool:
-    return row.result.status == "not-run"
+    return row.is_not_run
 
 
 def _is_covered(row: Row) -> bool:
@@ -251,7 +247,7 @@ def case_notes(rows: Sequence[Row]) -> Iterator[str]:
     yield from unique_everseen(map(_known_failure_note, known))
     yield from simulation_notes(rows)
 
-    not_run = list(filter(_is_not_run, rows))
+    not_run = [row for row in rows if row.is_not_run]
     for entry, alike in map_reduce(not_run, lambda row: row.expectation).items():
         if entry:
             yield words.sentences(*_about_entry(entry, alike))

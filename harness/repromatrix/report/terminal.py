@@ -12,16 +12,9 @@ from rich.style import Style
 from rich.text import Text
 
 from repromatrix.report import cell_view, remarks
-from repromatrix.report.grid import (
-    ABSENT,
-    DifferingTests,
-    Grid,
-    SuiteGrid,
-    grids,
-    place_of,
-)
+from repromatrix.report.grid import ABSENT, DifferingTests, Grid, grids, place_of
 from repromatrix.report.summaries import case_notes, summaries
-from repromatrix.results.table import Row, Table
+from repromatrix.results.table import Table
 from repromatrix.util.text import one_line
 
 _GAP, _NARROWEST = 2, 8
@@ -44,19 +37,20 @@ _BLANK = ("", "")
 
 
 def show(table: Table, console: Console) -> None:
-    views, summary_of = cell_view.views_of(table), summaries(table)
+    views, summary_of = [], summaries(table)
     for grid in grids(table):
+        views += grid.views
         case = grid.case
         title = f"  {one_line(case.title)}" if case.title else ""
         console.print(Text.assemble((case.name, "bold"), title))
         _indent(console, summary_of[case.name].text)
         console.print()
-        _show_grid(console, grid, views)
+        _show_grid(console, grid)
         for caption in (*grid.captions, *case_notes(grid.rows), one_line(case.source or "")):
             _indent(console, caption, "dim")
         console.print()
         if grid.is_suite:
-            tests = DifferingTests(SuiteGrid(grid), _MOST_TESTS)
+            tests = DifferingTests(grid, _MOST_TESTS)
             _indent(console, tests.summary)
             if tests.lines:
                 _show_tests(console, tests)
@@ -95,23 +89,22 @@ def _show_fact(console: Console, label: str, text: str) -> None:
         label = ""
 
 
-def _styled_cell(row: Row | None, views: cell_view.Views) -> Styled:
-    if row is None:
+def _styled_cell(view: cell_view.CellView | None) -> Styled:
+    if view is None:
         return _BLANK
-    view = views[row.cell.id]
-    if row.is_unexpected:
+    if view.row.is_unexpected:
         return view.text, "bold red"
-    if row.result.status == "error":
+    if view.row.result.status == "error":
         return view.text, "bold magenta"
     if view.mark.basis == "measured":
         return view.text, "yellow" if view.mark.is_failure else "green"
     return view.text, "dim" if view.mark.basis == "unknown" else "italic"
 
 
-def _show_grid(console: Console, grid: Grid, views: cell_view.Views) -> None:
+def _show_grid(console: Console, grid: Grid) -> None:
     rows = [_styled(grid.headers, "cyan") + _styled(grid.targets, "bold")]
     for line in grid.lines:
-        cells = [_styled_cell(line.cells.get(target), views) for target in grid.targets]
+        cells = [_styled_cell(line.cells.get(target)) for target in grid.targets]
         rows.append(_styled(line.labels, "") + cells)
     _show_table(console, rows, len(grid.headers), console.width)
 

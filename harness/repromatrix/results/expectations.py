@@ -4,6 +4,8 @@ import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from more_itertools import substrings
+
 from repromatrix.causes.rules import is_kind_of
 from repromatrix.matrix.selectors import Facts, matches
 from repromatrix.model import (
@@ -124,12 +126,12 @@ def _judge_outcome(entries: Entries, result: Result) -> Judgement | None:
         return Judgement(False, "expected every test to run, but collecting them failed")
     if entry is None:
         return _judged_by(first_used, True) if first_used else None
-    # A cell that was to fail has not.
+    # The cell passed, so an entry that expects it to fail is wrong.
     return _judged_by(entry, False) if entry.cause in CAUSES else None
 
 
 def _quotes_early_end(entry: Expectation | None, result: Result) -> bool:
-    """Nothing else excuses a suite that stopped early."""
+    """Whether the entry's `match` quotes why the suite stopped early. Nothing else excuses it."""
     if entry is None or not entry.match:
         return False
     return entry.cause == result.cause == "no-data" and entry.match in (result.evidence or "")
@@ -185,13 +187,13 @@ def _judge_simulation(entries: Entries, simulation: Simulation) -> Judgement:
         return Judgement(None)
     hidden = _HIDDEN_BY_MADE_UP_VALUES if simulation.read_computed_values else _HIDDEN_BY_SIMULATION
 
-    # A test that passes says nothing of a failure that could not have shown.
+    # A passing test does not contradict an entry whose failure a simulation cannot show.
     untestable = [entry for entry in entries.for_tests if entry.cause in hidden]
     excused = entries_by_test(result.tests, untestable)
     tests = [test for test in result.tests if test.status != "pass" or test.id not in excused]
     result = result.model_copy(update={"tests": tuple(tests)})
 
-    # Nor does the whole cell, if it would be as expected without that entry.
+    # The same goes for an entry about the whole cell, if all else is as expected.
     entry = entries.for_cell
     if entry and entry.cause in hidden and judge(Entries(entries.for_tests), result).expected:
         return Judgement(None)
@@ -254,10 +256,8 @@ def _spellings(test_id: str) -> set[str]:
     """A test is named by its whole id or by any run of its parts, with or without its params."""
     spellings = set()
     for text in (test_id, test_id.partition("[")[0]):
-        parts = text.split("::")
-        for end in range(len(parts) + 1):
-            for start in range(end):
-                spellings.add("::".join(parts[start:end]))
+        for parts in substrings(text.split("::")):
+            spellings.add("::".join(parts))
     return spellings
 
 

@@ -15,7 +15,7 @@ from repromatrix.store.runs import Store
 
 WINDOW = 14  # earlier runs to compare with; a limit keeps reports fast as runs pile up
 
-_RULES = 7  # raise it when snapshots change, or runs are judged otherwise, to empty the cache
+_CACHE_VERSION = 7  # raise it when snapshots or verdicts change, to empty the cache
 _FILES, _SETTINGS = "the case's files", "the case's settings"  # their values are hashes
 
 Setup = dict[str, str]  # all that may explain a change, such as each package's version
@@ -73,14 +73,19 @@ def with_history(table: Table, store: Store, runs: Sequence[str]) -> Table:
     if not snapshots:
         return table
     snapshots.append(_snapshot(table))
-    rows = [replace(row, changes=tuple(_changes(row.cell.id, snapshots))) for row in table.rows]
+    rows = []
+    for row in table.rows:
+        if changes := tuple(_changes(row.cell.id, snapshots)):
+            latest = changes[-1] if changes[-1].run == table.run else None
+            row = replace(row, changes=changes, change=latest)
+        rows.append(row)
     return replace(table, rows=rows, earlier_runs=len(snapshots) - 1)
 
 
 def _stored_snapshot(store: Store, run: str) -> _Snapshot | None:
-    """It is cached, because making it reads all the records."""
+    """Load an earlier run's snapshot. It is cached, because making it reads all the records."""
     folder = store.folder(run).resolve()
-    key: list[object] = [_RULES, str(folder)]
+    key: list[object] = [_CACHE_VERSION, str(folder)]
     for kind in ("plans", "cells", "reused"):
         with contextlib.suppress(OSError):
             key.append(sorted(os.listdir(folder / kind)))
@@ -117,11 +122,11 @@ def _snapshot(table: Table) -> _Snapshot:
             status=result.status,
             outcome=outcome,
             problems=problems,
-            lacks_reference=any(check.lacks_reference for check in row.checks),
+            lacks_reference=row.lacks_reference,
             exception=result.exception if is_unexplained else None,
             only_tests_failed=result.only_tests_failed,
             reference=row.cell.reference,
-            setup=_index(_setup(table, row, settings[row.cell.case]), setups),
+            setup=_index(_setup(row, settings[row.cell.case]), setups),
             tests=_index(tests, suites),
         )
     return _Snapshot(
@@ -137,10 +142,10 @@ def _index(value: dict[str, Any], known: dict[Any, int]) -> int:
     return known.setdefault(tuple(value.items()), len(known))
 
 
-def _setup(table: Table, row: Row, settings: str) -> Setup:
+def _setup(row: Row, settings: str) -> Setup:
     if row.result.status == "unavailable":
         return {}
-    seen, tolerance = row.result.observed, table.plan.cases[row.cell.case].tolerance
+    seen, tolerance = row.result.observed, row.case.tolerance
     around = {
         "driver": seen.driver,
         "GPU": seen.gpu,
@@ -232,7 +237,10 @@ def _changes_in_reference(before: _State, now: _State, own: list[str]) -> list[s
 
 
 def _came_back(now: _State, earlier: list[_State]) -> bool:
-    """One change may have an unrecorded cause, but changing back as well means flaky."""
+    """Whether the outcome is an earlier one again, with the same setup, which means flaky.
+
+    A single change may have a cause that we do not record.
+    """
     if not (now.setup and earlier[-1].setup):
         return False
     return earlier[-1].cell.status == "flaky" or any(now.repeats(old) for old in earlier)

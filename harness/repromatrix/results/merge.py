@@ -1,6 +1,5 @@
 """Which stored results count: a matrix file's own runs, and one result for each of their cells."""
 
-import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -15,7 +14,7 @@ from repromatrix.model import CASE_INPUTS, CASE_RULES, Case, Cell, Plan, Result,
 from repromatrix.store.runs import Store, StoredRun
 from repromatrix.store.upgrade import with_new_defaults
 
-# Hosts that share a run differ in such files, and few cases read them.
+# Logs, notes and the like. They differ between the hosts of one run, and few cases read them.
 _BYPRODUCT = re.compile(r".*(\.(log|out|err|md|lock|swp|html|xml)|~|\.egg-info/.*)|\.coverage")
 
 
@@ -53,7 +52,7 @@ def merge(runs: Sequence[StoredRun], own: Collection[str] = ()) -> Merged:
     simulations, unsimulated = _current(runs, own, cases, edit_since, simulated=True)
     simulated = set()
     for cell, simulation in simulations.items():
-        if cell not in results or _gives_way(results[cell], simulation, by_start):
+        if cell not in results or _is_replaced(results[cell], simulation, by_start):
             results[cell] = simulation
             simulated.add(cell)
 
@@ -75,8 +74,8 @@ def _ranked(shards: Iterable[Shard], own: Collection[str]) -> list[Shard]:
     return sorted(shards, key=lambda shard: shard.started in own)
 
 
-def _gives_way(result: Result, simulation: Result, shards: dict[str, Shard]) -> bool:
-    """Only the error of a host that could not look for the card gives way to a later simulation."""
+def _is_replaced(result: Result, simulation: Result, shards: dict[str, Shard]) -> bool:
+    """Whether a later simulation replaces a result: only an error in looking for the GPU."""
     shard = shards.get(result.shard or "")
     if shard is None or result.cell not in shard.not_run:
         return False
@@ -84,8 +83,6 @@ def _gives_way(result: Result, simulation: Result, shards: dict[str, Shard]) -> 
 
 
 def _merged_plan(shards: Sequence[Shard]) -> Plan:
-    if len(shards) == 1:
-        return shards[0].plan
     cells: dict[str, Cell] = {}
     cases, variants, targets, releases = {}, {}, {}, {}
     for shard in shards:
@@ -134,14 +131,14 @@ def _last_results(
     It looks either at the commands that simulated the cell, or at the others.
     """
     last_command: dict[str, str] = {}
-    simulations: set[tuple[str | None, str]] = set()  # a command's start, and a cell
+    simulated_by: dict[str | None, set[str]] = {}  # each command's cells, by its start
     for shard in _ranked(run.shards, own):
         cells = shard.simulated if simulated else set(shard.selected).difference(shard.not_run)
         last_command |= dict.fromkeys(cells, shard.started)
-        simulations.update(itertools.product([shard.started], shard.simulated))
+        simulated_by[shard.started] = set(shard.simulated)
     found: dict[str, Result | None] = dict.fromkeys(last_command)
     for result in sorted(run.results, key=lambda result: result.finished):
-        is_simulated = result.simulation is not None or (result.shard, result.cell) in simulations
+        is_simulated = bool(result.simulation) or result.cell in simulated_by.get(result.shard, ())
         is_from_last = last_command.get(result.cell) in (None, result.shard)
         if is_from_last and is_simulated == simulated:
             found[result.cell] = result

@@ -301,7 +301,7 @@ class PatternFinder(SelectorFinder):
         self._rows = rows
         # The keys that the case's own `expect` entries name are what its author suspects.
         suspects: set[Key] = set()
-        for entry in plan.cases[rows[0].cell.case].expect:
+        for entry in rows[0].case.expect:
             suspects.update((term.kind, term.name) for term in entry.when)
         resolved = [row.facts for row in rows]
         keys = list(dict.fromkeys(itertools.chain(*resolved)))

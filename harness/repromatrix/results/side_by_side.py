@@ -36,16 +36,15 @@ class StoredCell:
 
 @dataclass(frozen=True)
 class StepRow:
-    """One step's error between the two cells."""
+    """One step's error between the two cells. The fields are those of `compare --json`."""
 
     name: str
     step: int
     rel_l2: float
     max_abs: float
     tolerance: float
-    is_past: bool
+    past_tolerance: bool
     noise: tuple[float | None, float | None]  # each cell's own, where it was repeated
-    retyped: tuple[str, str] | None
 
 
 @dataclass(frozen=True)
@@ -56,17 +55,14 @@ class Comparison:
     differences: dict[str, Differences]  # by section
     rows: Sequence[StepRow]  # the steps that both cells have, in the second's order
     divergence: Divergence | None
-    why: str = ""  # what the traces and the settings add to the verdict on the records
+    retyped: dict[str, tuple[str, str]]  # by record: the second's type and the first's
+    why: str | None  # what the traces and the settings add to the verdict on the records
 
     @property
     def edited(self) -> str | None:
         """Name what was edited between the two cells' runs, and could have moved their numbers."""
         first, second = self.cells
         return what_changed(first.shard, second.shard, second.cell.case)
-
-    @property
-    def first_past(self) -> StepRow | None:
-        return next((row for row in self.rows if row.is_past), None)
 
     def document(self) -> dict[str, Any]:
         cells = []
@@ -75,16 +71,8 @@ class Comparison:
             cells.append({"id": stored.cell.id, "run": stored.run, **outcome})
         records = []
         for row in self.rows:
-            record = {
-                "name": row.name,
-                "step": row.step,
-                "rel_l2": _finite(row.rel_l2),
-                "max_abs": _finite(row.max_abs),
-                "tolerance": row.tolerance,
-                "past_tolerance": row.is_past,
-                "noise": [_finite(noise) for noise in row.noise],
-            }
-            records.append(record)
+            errors = {"rel_l2": _finite(row.rel_l2), "max_abs": _finite(row.max_abs)}
+            records.append(vars(row) | errors | {"noise": list(map(_finite, row.noise))})
         divergence = self.divergence.model_dump() if self.divergence else None
         found = {"records": records, "divergence": divergence, "edited": self.edited}
         return {"cells": cells, **self.differences, **found}
@@ -99,38 +87,34 @@ def differing(old: dict[str, str], new: dict[str, str]) -> Differences:
 
 
 def compare_cells(store: Store, names: tuple[str, str], matrix_path: Path | None) -> Comparison:
-    first, second = _newest(store, names[0]), _newest(store, names[1])
+    first, second = newest_cell(store, names[0]), newest_cell(store, names[1])
     plan = with_current_rules(second.plan, matrix_path) if matrix_path else second.plan
     case = plan.cases[second.cell.case]
     tolerance, ignore = case.tolerance, case.ignore
     noises = noise_between(first.repeats, tolerance), noise_between(second.repeats, tolerance)
     columns = ["offset", "step", "rel_l2", "max_abs", "tolerance", "past"]
-    by_offset = {}
+    by_offset, retyped = {}, {}
     for error in series_errors(second.records, first.records, tolerance, ignore):
+        name = error.label
+        if error.retyped:
+            retyped[name] = error.retyped
         for offset, step, rel_l2, max_abs, allowed, past in error.steps[columns].tolist():
-            noise = noises[0].get((error.label, step)), noises[1].get((error.label, step))
-            figures = rel_l2, max_abs, allowed
-            by_offset[offset, error.label] = StepRow(
-                error.label, step, *figures, past, noise, error.retyped
-            )
+            noise = noises[0].get((name, step)), noises[1].get((name, step))
+            by_offset[offset, name] = StepRow(name, step, rel_l2, max_abs, allowed, past, noise)
     rows = [by_offset[key] for key in sorted(by_offset)]
-    divergence, why = None, ""
+    divergence = why = None
     if first.repeats or second.repeats or (first.result.traces and second.result.traces):
         records = compare(second.records, first.records, tolerance, ignore)
-        found = TraceJudge(store.root).judge(records, second.result, first.result, tolerance)
-        added = (found.detail or "").replace(records.detail or "", "")
-        why = added.replace("; ; ", "; ").strip("; ")
-        divergence = found.model_copy(update={"reference": first.cell.id})
+        judge, sides = TraceJudge(store.root).judge, (second.result, first.result, tolerance)
+        divergence = judge(records, *sides).model_copy(update={"reference": first.cell.id})
+        # The table of steps says all that the records' own detail would.
+        why = judge(records.model_copy(update={"detail": None}), *sides).detail
     ours, theirs = _sections(first), _sections(second)
     differences = {section: differing(ours[section], theirs[section]) for section in ours}
-    return Comparison((first, second), differences, rows, divergence, why)
+    return Comparison((first, second), differences, rows, divergence, retyped, why)
 
 
-def newest_result(store: Store, prefix: str) -> Result:
-    return _newest(store, prefix).result
-
-
-def _newest(store: Store, prefix: str) -> StoredCell:
+def newest_cell(store: Store, prefix: str) -> StoredCell:
     """Find a cell's newest measurement. A prefix is resolved in the newest run that has it."""
     store.latest()  # says so if there is no run at all
     known: set[str] = set()

@@ -13,6 +13,7 @@ from repromatrix.errors import HarnessError, UsageError, suggest
 from repromatrix.matrix.selectors import Facts, resolved_facts
 from repromatrix.model import (
     MEASURED,
+    Case,
     Cell,
     Change,
     Divergence,
@@ -23,6 +24,7 @@ from repromatrix.model import (
     Result,
     Shard,
     Simulation,
+    Target,
 )
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.predict.cells import Predictor
@@ -38,10 +40,13 @@ class Row:
     """One cell, with all that is known about it."""
 
     cell: Cell
+    case: Case
+    target: Target
     stack: str
     axes: dict[str, str]
     result: Result
     divergence: Divergence | None
+    checks: list[Check]
     prediction: Prediction | None
     judgement: Judgement
     reproduce: str
@@ -50,11 +55,8 @@ class Row:
     on_cpu: "Row | None" = None  # for a GPU cell that did not run, the same stack on a CPU
     differs_from: str | None = None  # a cell with other numbers, where neither has a reference
     changes: tuple[Change, ...] = ()  # in this run and those before it, oldest first
+    change: Change | None = None  # the last of those, if it came in this run
     simulation_disagrees: bool = False  # with the prediction
-
-    @cached_property
-    def checks(self) -> list[Check]:
-        return checks_of(self.result, self.divergence, self.differs_from)
 
     @cached_property
     def failed_checks(self) -> list[Check]:
@@ -66,12 +68,21 @@ class Row:
         return self.failed_checks[0].problem if self.failed_checks else None
 
     @property
+    def lacks_reference(self) -> bool:
+        return any(check.lacks_reference for check in self.checks)
+
+    @property
     def is_unexpected(self) -> bool:
         return self.judgement.expected is False
 
     @property
     def is_measured(self) -> bool:
         return self.result.status in MEASURED
+
+    @property
+    def is_not_run(self) -> bool:
+        """A simulated cell counts as not run."""
+        return self.result.status == "not-run"
 
     @property
     def simulation(self) -> Simulation | None:
@@ -93,9 +104,6 @@ class Table:
     gaps: Sequence[str]  # why the run is incomplete, if it is
     builds: Builds
     earlier_runs: int = 0  # how many the rows' changes go back
-
-    def latest_change(self, row: Row) -> Change | None:
-        return row.changes[-1] if row.changes and row.changes[-1].run == self.run else None
 
     @property
     def exit_status(self) -> int:
@@ -134,11 +142,12 @@ def load_table(
             results[cell.id] = Result(cell=cell.id, status="not-run", evidence=why)
 
     comparer = Comparer(store.root, plan, results)
-    rows = _with_cpu_twins(plan, _rows(merged, builds, comparer))
+    rows = _rows(merged, builds, comparer)
+    _add_cpu_twins(plan, rows)
     gaps = [f"{path} is damaged or missing" for path in (*damaged, *comparer.damaged)]
     gaps += _gaps(rows, require, merged.simulated)
     if not own:
-        gaps += _final_gaps(rows, merged)
+        gaps += _final_gaps(rows, len(merged.unfinished))
     return Table("+".join(runs), store.root, plan, merged.shards, rows, gaps, builds)
 
 
@@ -155,7 +164,8 @@ def _rows(merged: Merged, builds: Builds, comparer: Comparer) -> list[Row]:
         result, divergence, differs_from = comparer.compare(cell)
         checks = checks_of(result, divergence, differs_from)
         facts = resolved_facts(plan, cell, _only(names, _observed(plan, cell, result, builds)))
-        entries = matching_entries(plan.cases[cell.case], facts)
+        case = plan.cases[cell.case]
+        entries = matching_entries(case, facts)
 
         # A difference shows again only if the other cell runs too.
         ids, other = cell.id, differs_from or cell.reference
@@ -164,10 +174,13 @@ def _rows(merged: Merged, builds: Builds, comparer: Comparer) -> list[Row]:
         command = simulating_command(last) if cell.id in merged.simulated else plain_command
         row = Row(
             cell=cell,
+            case=case,
+            target=plan.targets[cell.target],
             stack=plan.variants[cell.variant].stack,
             axes=plan.axes(cell),
             result=result,
             divergence=divergence,
+            checks=checks,
             prediction=predictor.predict(cell, result),
             judgement=judge_cell(cell.case, entries, result, checks),
             reproduce=f"{command} --where id={ids}",
@@ -217,18 +230,17 @@ def _only(names: set[str], observed: Observed) -> Observed:
     return observed.model_copy(update={"packages": packages})
 
 
-def _with_cpu_twins(plan: Plan, rows: list[Row]) -> list[Row]:
+def _add_cpu_twins(plan: Plan, rows: list[Row]) -> None:
     if all(row.is_measured for row in rows):
-        return rows
+        return
     twins = {}
     # Of several CPU targets, one that fails says the most.
     for row in sorted(rows, key=lambda row: bool(row.failure)):
-        if row.is_measured and not plan.targets[row.cell.target].gpu:
+        if row.is_measured and not row.target.gpu:
             twins[_twin_key(plan, row)] = row
     for position, row in enumerate(rows):
-        if row.result.status == "not-run" and plan.targets[row.cell.target].gpu:
+        if row.is_not_run and row.target.gpu:
             rows[position] = replace(row, on_cpu=twins.get(_twin_key(plan, row)))
-    return rows
 
 
 def _twin_key(plan: Plan, row: Row) -> object:
@@ -249,29 +261,19 @@ def _gaps(rows: Sequence[Row], require: Sequence[str], simulated: set[str]) -> I
         yield f"{count(errors, 'cell')} met an error of the harness or the host"
     if not any(row.is_measured or row.simulated_result for row in rows):
         yield "no cell ran"
-    is_installable: dict[str, bool] = {}
-    not_run: Counter[str] = Counter()
-    for row in rows:
-        status = row.result.status
-        is_installable[row.stack] = is_installable.get(row.stack) or status != "unavailable"
-        if status == "not-run" or row.cell.id in simulated:
-            not_run[row.cell.target] += 1
-    for stack in is_installable:
-        if not is_installable[stack]:
+    installable = {row.stack for row in rows if row.result.status != "unavailable"}
+    for stack in dict.fromkeys(row.stack for row in rows):
+        if stack not in installable:
             yield f"no variant of the stack {stack} could be installed"
+    not_run = Counter(row.cell.target for row in rows if row.is_not_run or row.cell.id in simulated)
     for target in require:
         if not_run[target]:
             yield f"the required target {target} has {count(not_run[target], 'cell')} not run"
 
 
-def _final_gaps(rows: Sequence[Row], merged: Merged) -> Iterator[str]:
+def _final_gaps(rows: Sequence[Row], unfinished: int) -> Iterator[str]:
     """These count only once every host has had its turn."""
-    if unfinished := len(merged.unfinished):
+    if unfinished:
         yield f"{count(unfinished, 'cell')} still to run, or to run again; use --resume"
-    uncompared = 0
-    for row in rows:
-        names_reference = merged.plan.cases[row.cell.case].names_reference
-        if names_reference and any(check.lacks_reference for check in row.checks):
-            uncompared += 1
-    if uncompared:
+    if uncompared := sum(row.lacks_reference for row in rows if row.case.names_reference):
         yield f"{count(uncompared, 'cell')} could not be compared with the named reference"

@@ -9,7 +9,7 @@ from repromatrix.errors import HarnessError, ReproMatrixError
 from repromatrix.matrix.where import named_cell
 from repromatrix.model import MEASURED, Result, RunOptions
 from repromatrix.results.merge import merge
-from repromatrix.results.side_by_side import newest_result
+from repromatrix.results.side_by_side import newest_cell
 from repromatrix.run.resume import Assignment
 from repromatrix.run.scheduler import Scheduler, on_this_host
 from repromatrix.store.runs import Store, new_run_id
@@ -24,7 +24,7 @@ def trace_cells(
     traced = {}
     for name in names:
         try:
-            result = newest_result(store, name)
+            result = newest_cell(store, name).result
         except ReproMatrixError:
             continue
         if backend == AUTO:  # stay with the backend that measured them

@@ -244,7 +244,7 @@ class Store:
     def _read_all(self, folder: Path, model: type[S], torn: list[Path]) -> list[S]:
         files = []
         # Copies made on a Mac bring `._` twins of every file.
-        for path in sorted(folder.glob("[!.]*.json")):
+        for path in sorted(folder.glob("[!.]*.json"), key=str):  # comparing Paths is slow
             try:
                 files.append(parse_stored(path, path.read_bytes(), model))
             except (OSError, ValueError):

@@ -133,11 +133,6 @@ def read_trace(path: Path, size: int | None = None) -> Trace:
     return Trace(unseen={"damaged"})
 
 
-def read_stored_trace(root: Path, result: Result, repeat: int = 0) -> Trace:
-    size = result.trace_bytes[repeat] if result.trace_bytes else None
-    return read_trace(root / result.traces[repeat], size)
-
-
 def has_whole_traces(root: Path, result: Result) -> bool:
     for name, size in zip(result.traces, result.trace_bytes, strict=True):
         path = root / name

@@ -5,7 +5,7 @@ from typing import Any
 
 from repromatrix.report import words
 from repromatrix.report.as_json import cell_document
-from repromatrix.report.cell_view import Mark, Rank, Views
+from repromatrix.report.cell_view import Mark, Rank
 from repromatrix.report.grid import Grid, SuiteGrid, differ, none_fail
 from repromatrix.report.page.document import Interned, is_link
 from repromatrix.report.page.hardware import HardwareAnswers
@@ -19,21 +19,29 @@ _MOST_SUITE_COLUMNS = 16
 _PLOTTED = ("within", "diverged", "incomparable")
 
 
-def page_data(table: Table, grids: list[Grid], views: Views) -> dict[str, Any]:
+def page_data(table: Table, grids: list[Grid]) -> dict[str, Any]:
     all_marks: Interned[Mark] = Interned()
     packages: Interned[tuple[tuple[str, str], ...]] = Interned()
     plots = _plots(table)
     weights = {row.cell.id: _log_weight(row) for row in table.rows if row.result.log}
     log_share = _ALL_LOGS_BYTES // max(sum(weights.values()), 1)
 
+    cases, marks_of = {}, {}
+    for grid in grids:
+        source = grid.case.source if is_link(grid.case.source) else None
+        suite = _suite(grid) if grid.is_suite else None
+        cases[grid.case.name] = {"title": grid.case.title, "source": source, "suite": suite}
+        for view in grid.views:
+            marks_of[view.row.cell.id] = view.marks
+
     cells = {}
     for row in table.rows:
-        cell = cell_document(table, row) | plots.get(row.cell.id, {})
+        cell = cell_document(row) | plots.get(row.cell.id, {})
         del cell["id"], cell["advice"], cell["checks"]  # the last two are in its marks
         cell.update(
             packages=packages.index(tuple(cell["observed"].pop("packages").items())),
             observed=_without_blanks(cell["observed"]),
-            marks=list(map(all_marks.index, views[row.cell.id].marks)),
+            marks=list(map(all_marks.index, marks_of[row.cell.id])),
             tests=words.tally_text(row.result.tests),
             surprise=row.judgement.surprise,
             history=[f"{c.started[:10]}: {words.change_text(c)}" for c in row.changes],
@@ -45,18 +53,15 @@ def page_data(table: Table, grids: list[Grid], views: Views) -> dict[str, Any]:
             cell["simulation"]["peaks"] = words.peak_by_card(row.simulation)
         cells[row.cell.id] = _without_blanks(cell)
 
-    cases = {}
-    for grid in grids:
-        source = grid.case.source if is_link(grid.case.source) else None
-        suite = _suite(grid) if grid.is_suite else None
-        cases[grid.case.name] = {"title": grid.case.title, "source": source, "suite": suite}
-    has_gpu = any(table.plan.targets[row.cell.target].gpu for row in table.rows)
+    has_gpu = any(row.target.gpu for row in table.rows)
     hardware = HardwareAnswers(table, all_marks).data() if has_gpu else None
     return {
         "cells": cells,
         "cases": cases,
         "hardware": hardware,
-        "marks": list(map(_mark_data, all_marks.values())),
+        "marks": [
+            _without_blanks(m._asdict() | {"classes": m.classes}) for m in all_marks.values()
+        ],
         "ranks": dict(Rank.__members__),
         "packages": packages.values(),
         "firstLines": FIRST_LINES,
@@ -73,20 +78,13 @@ def _without_blanks(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plots(table: Table) -> dict[str, dict[str, Any]]:
-    verdicts = {row.cell.id: row.divergence.verdict for row in table.rows if row.divergence}
-    rows = [row for row in table.rows if verdicts.get(row.cell.id) in _PLOTTED]
+    rows = [row for row in table.rows if row.divergence and row.divergence.verdict in _PLOTTED]
     if not rows:
         return {}
     from repromatrix.report.plots import Plotter  # NumPy is slow to import
 
     plotter = Plotter(table, rows)
-    plots: dict[str, dict[str, Any]] = {}
-    for row in rows:
-        cell, reference = row.cell.id, row.cell.reference or ""
-        plots[cell] = {"layers": plotter.by_module(row, reference)}
-        if verdicts[cell] != "incomparable":
-            plots[cell]["plots"] = plotter.by_step(row, reference)
-    return plots
+    return {row.cell.id: plotter.plots(row) for row in rows}
 
 
 def _log_weight(row: Row) -> int:

@@ -22,7 +22,7 @@ from repromatrix.report.cell_view import (
     predicted_mark,
     simulated_failure,
 )
-from repromatrix.report.grid import Pair, shared_pairs, spell
+from repromatrix.report.grid import Pair, params_key, shared_pairs, spell
 from repromatrix.report.page.document import Interned
 from repromatrix.report.words import selector_text, sentences
 from repromatrix.results.table import Row, Table
@@ -46,7 +46,7 @@ class HardwareAnswers:
         self._own_cards: dict[str, int | None] = {}  # those of this table, with their capability
         branches = set(drivers.known_branches())
         for row in table.rows:
-            card, driver = self._place(row)
+            card, driver = _place(row)
             if card and card != _CPU:
                 known = self._own_cards.get(card) or gpus.capability_of(card)
                 self._own_cards[card] = row.result.observed.capability or known
@@ -73,12 +73,12 @@ class HardwareAnswers:
             variant = self._plan.variants[key]
             # What tells it from the stack's other builds stands out. A date seldom does that alone.
             shared = stacks[variant.stack] | {("as_of", variant.as_of or "")}
-            workloads = map_reduce(rows, lambda row: (row.cell.case, repr(row.cell.params)))
+            workloads = map_reduce(rows, lambda row: (row.cell.case, params_key(row)))
             build = {
                 "stack": variant.stack,
                 "own": spell(_keys(variant), without=shared),
                 "shared": spell(pair for pair in _keys(variant) if pair in shared),
-                "loads": self._load_table(key) if self._on_gpu(rows) else None,
+                "loads": self._load_table(key) if any(row.target.gpu for row in rows) else None,
                 "workloads": list(map(self._workload, workloads.values())),
             }
             builds.append(build)
@@ -95,19 +95,6 @@ class HardwareAnswers:
             "memory": self._memory.values(),
             "entries": list(map(self._entry, self._entries.values())),
         }
-
-    def _place(self, row: Row) -> tuple[str | None, str | None]:
-        """The card and the driver under which a cell is found. None is one that is not named."""
-        target = self._plan.targets[row.cell.target]
-        driver = (row.simulated_result or row.result).observed.driver or target.driver
-        branch = _branch(driver) if driver and driver != "any" else None
-        gpu = row.result.observed.gpu or target.gpu
-        if gpu is None:
-            return _CPU, branch
-        return None if gpu.lower() == "any" else gpus.model_of(gpu), branch
-
-    def _on_gpu(self, rows: list[Row]) -> list[Row]:
-        return [row for row in rows if self._plan.targets[row.cell.target].gpu]
 
     def _load_table(self, key: str) -> int:
         """Return the position of a variant's table. Variants with the same wheels share one."""
@@ -131,12 +118,13 @@ class HardwareAnswers:
         found: dict[str, Any] = {
             "case": cell.case,
             "params": spell((name, param.text) for name, param in cell.params.items()),
-            "cells": [self._cell(r) for r in rows if r.result.status != "not-run" or r.simulation],
+            "cells": [self._cell(r) for r in rows if not r.is_not_run or r.simulation],
         }
-        if not (on_gpu := self._on_gpu(rows)):
+        on_gpu = [row for row in rows if row.target.gpu]
+        if not on_gpu:
             return found
         found["entries"] = []  # those that match but for the hardware, in the order that they count
-        for entry in sorted(self._plan.cases[cell.case].expect, key=lambda e: bool(e.tests)):
+        for entry in sorted(rows[0].case.expect, key=lambda e: bool(e.tests)):
             software, _ = partition(_is_about_hardware, entry.when)
             if matches(tuple(software), on_gpu[0].facts):
                 found["entries"].append(self._entries.index(entry))
@@ -149,7 +137,7 @@ class HardwareAnswers:
 
     def _cell(self, row: Row) -> tuple[object, ...]:
         """Its id, its card and driver, and what it says to someone with another driver."""
-        card, driver = self._place(row)
+        card, driver = _place(row)
         elsewhere = None
         # That a simulation runs with another driver says too little.
         if driver and (row.is_measured or simulated_failure(row)):
@@ -194,6 +182,16 @@ class HardwareAnswers:
         widened = [(*values, *map(_branch, values)) for values in wanted_drivers]
         branches = [d for d in self._drivers if not d or _fits("driver", [d, f"{d}.9999"], widened)]
         return cards, branches
+
+
+def _place(row: Row) -> tuple[str | None, str | None]:
+    """The card and the driver under which a cell is found. None is one that is not named."""
+    driver = (row.simulated_result or row.result).observed.driver or row.target.driver
+    branch = _branch(driver) if driver and driver != "any" else None
+    gpu = row.result.observed.gpu or row.target.gpu
+    if gpu is None:
+        return _CPU, branch
+    return None if gpu.lower() == "any" else gpus.model_of(gpu), branch
 
 
 def _keys(variant: Variant) -> list[Pair]:

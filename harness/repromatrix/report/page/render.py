@@ -7,9 +7,8 @@ from typing import NamedTuple
 from more_itertools import map_reduce, unique_everseen
 
 from repromatrix.disk.files import write_durably
-from repromatrix.model import Target
 from repromatrix.report import as_json, remarks, words
-from repromatrix.report.cell_view import Mark, Views, simulated_failure, views_of
+from repromatrix.report.cell_view import Mark, simulated_failure
 from repromatrix.report.grid import Grid, Line, grids, shared_pairs, spell
 from repromatrix.report.page.data import FIRST_LINES, page_data
 from repromatrix.report.page.document import render_document
@@ -57,8 +56,8 @@ def publish(table: Table, where: Path) -> Path:
 
 def render(table: Table, links: dict[str, str] | None = None) -> str:
     """`links` names the files that are published beside the page, by what they hold."""
-    views, columns, case_grids = views_of(table), _columns(table), grids(table)
-    data = page_data(table, case_grids, views)
+    columns, case_grids = _columns(table), grids(table)
+    data = page_data(table, case_grids)
     data["targets"] = columns
     classes = set()
     for mark in data["marks"]:
@@ -73,10 +72,9 @@ def render(table: Table, links: dict[str, str] | None = None) -> str:
         provenance=remarks.provenance(table),
         history=_history(table, columns),
         history_heading=remarks.history_heading(table),
-        has_news=any(map(table.latest_change, table.rows)),
-        sections=[CaseSection(grid, views, columns) for grid in case_grids],
+        has_news=any(row.change for row in table.rows),
+        sections=[CaseSection(grid, columns) for grid in case_grids],
         summaries=summaries(table),
-        views=views,
         columns=columns,
         choices=data["hardware"],
         shown=classes,
@@ -88,9 +86,9 @@ def render(table: Table, links: dict[str, str] | None = None) -> str:
 def _columns(table: Table) -> dict[str, Column]:
     by_target = map_reduce(table.rows, lambda row: row.cell.target)
     hardware = {}
-    for target in table.plan.targets.values():
-        if target.name in by_target:
-            hardware[target.name] = _hardware_name(target, by_target[target.name])
+    for name in table.plan.targets:
+        if name in by_target:
+            hardware[name] = _hardware_name(by_target[name])
     alike, cards = Counter(hardware.values()), Counter(card for card, _ in hardware.values())
     columns = {}
     for key, (card, driver) in hardware.items():
@@ -100,8 +98,9 @@ def _columns(table: Table) -> dict[str, Column]:
     return columns
 
 
-def _hardware_name(target: Target, rows: list[Row]) -> tuple[str, str]:
+def _hardware_name(rows: list[Row]) -> tuple[str, str]:
     """Name the card and driver that the cells ran on, or else those that the target asks for."""
+    target = rows[0].target
     if target.gpu is None:
         return "CPU", ""
     seen = [row.result.observed for row in rows if row.result.observed.gpu]
@@ -122,28 +121,27 @@ def _history(table: Table, columns: dict[str, Column]) -> dict[object, list[tupl
     return groups
 
 
+def _urgency(line: Line) -> tuple[bool, int]:
+    return min(view.mark.urgency for view in line.cells.values())
+
+
 class CaseSection:
     """A case's grid, with the worst outcome on each target and the ways in which it fails."""
 
-    def __init__(self, grid: Grid, views: Views, columns: dict[str, Column]) -> None:
-        self.grid, self._views, self._columns = grid, views, columns
+    def __init__(self, grid: Grid, columns: dict[str, Column]) -> None:
+        self.grid, self._columns = grid, columns
         self.lines = grid.lines
         if len(grid.lines) > FIRST_LINES:
-            self.lines = sorted(grid.lines, key=self._urgency)
+            self.lines = sorted(grid.lines, key=_urgency)
         # A simulated failure is left out of the notes, since it is among the causes.
         self.notes = list(simulation_notes([r for r in grid.rows if not simulated_failure(r)]))
         self.has_errors = any(row.divergence.rel_l2 for row in grid.rows if row.divergence)
         self.totals = {target: self._total(target) for target in grid.targets}
         self.causes = self._causes()
 
-    def _urgency(self, line: Line) -> tuple[bool, int]:
-        return min(self._views[row.cell.id].mark.urgency for row in line.cells.values())
-
     def _total(self, target: str) -> Mark:
         """The worst outcome in a column, and how many of its cells have it."""
-        every = [
-            self._views[row.cell.id].mark for row in self.grid.rows if row.cell.target == target
-        ]
+        every = [line.cells[target].mark for line in self.grid.lines if target in line.cells]
         worst = min(every, key=lambda mark: (mark.rank, mark.tone))
         alike, text, flags = 0, worst.text, set[str]()
         for mark in every:
@@ -160,8 +158,9 @@ class CaseSection:
     def _causes(self) -> dict[str, list[Occurrence]]:
         """Return where each failure is met, by its title. What is unexpected comes first."""
         groups: dict[object, tuple[Mark, list[Row]]] = {}
-        for row in self.grid.rows:
-            for mark in self._views[row.cell.id].marks:
+        for view in self.grid.views:
+            row = view.row
+            for mark in view.marks:
                 # A failure on a CPU is listed already, as that of its own cell.
                 if mark.is_failure and mark.basis != "unknown":
                     # Evidence differs in its figures from cell to cell, so those go by their note.
