@@ -22,7 +22,7 @@ from repromatrix.util.units import format_size
 
 DAY = 86_400
 # The folders in `own_dir()` whose files can be made again, and so are removed by their age.
-_CACHED = ("history", "bisect", "checked", cache.SOLVED)
+_CACHED = ("history", "page", "bisect", "checked", cache.SOLVED)
 
 
 @dataclass(frozen=True)

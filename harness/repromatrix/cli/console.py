@@ -129,6 +129,8 @@ def report_variants(
         statuses.add(status)
         print(one_line(f"{status}: {title}: {problem}"))
     print(f"{place}: {len(made)} of {count(len(by_title), 'variant')} {done}.")
-    if "fail" in statuses and "error" not in statuses:
+    if "error" in statuses:
+        return 3
+    if "fail" in statuses:
         return 1
-    return 3 if "error" in statuses or stacks != set(made) else 0
+    return 0 if stacks == set(made) else 3  # a stack with no variant at all

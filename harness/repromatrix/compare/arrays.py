@@ -26,7 +26,15 @@ class Precision(NamedTuple):
 
     tolerance: float = 0
     noise_below: float = 0
-    noise_above: float = 0  # smaller values than rounding leaves, such as p-values, are meant
+    noise_above: float = 0  # what is tinier still, such as a p-value, is a real result
+
+
+PRECISION = {
+    "float64": Precision(1e-10, 1e-12, 1e-47),
+    "float32": Precision(5e-6, 2.5e-7, 1e-21),
+    "float16": Precision(2e-3, 6.2e-5),
+    "bfloat16": Precision(2e-2, 1e-4, 1e-21),
+}
 
 
 class Distance(NamedTuple):

@@ -10,13 +10,13 @@ import numpy as np
 
 from repromatrix.compare.arrays import (
     ELEMENT_FACTOR,
+    PRECISION,
     WOBBLE_FACTOR,
     Precision,
     largest_so_far,
     measure,
 )
-from repromatrix.compare.printed.compare import TextError, compare_exactly, compare_printed
-from repromatrix.compare.printed.numbers import PRINTED
+from repromatrix.compare.printed.compare import PRINTED, TextError, compare_exactly, compare_printed
 from repromatrix.disk.files import digest
 from repromatrix.model import STREAMS, Divergence, Extent
 from repromatrix.store.records import Controls, Records
@@ -24,12 +24,6 @@ from repromatrix.store.series import Header, Numbers, Series, group_positions
 
 Tolerance = float | dict[str, float] | None
 
-_PRECISION = {
-    "float64": Precision(1e-10, 1e-12, 1e-47),
-    "float32": Precision(5e-6, 2.5e-7, 1e-21),
-    "float16": Precision(2e-3, 6.2e-5),
-    "bfloat16": Precision(2e-2, 1e-4, 1e-21),
-}
 _SAME_AS = {"complex64": "float32", "complex128": "float64", "float128": "float64"}
 _ELEMENT_LIMIT = 0.5  # by default, no element may be off by half its size
 _FIELDS = [
@@ -402,4 +396,4 @@ def _precision(dtype: str, is_double: bool) -> Precision:
         dtype = "float32"
     elif dtype.startswith("float8"):
         dtype = "bfloat16"
-    return _PRECISION.get(_SAME_AS.get(dtype, dtype), Precision())
+    return PRECISION.get(_SAME_AS.get(dtype, dtype), Precision())

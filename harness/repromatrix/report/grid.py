@@ -68,9 +68,8 @@ class Grid:
         self.is_suite = any(row.result.tests for row in rows)
 
         stacks = map_reduce(self.lines, lambda line: line.stack)
-        keys = sorted(
-            _distinguishing_keys(stacks.values()), key=lambda key: key in rows[0].cell.params
-        )
+        keys = _distinguishing_keys(stacks.values())
+        keys.sort(key=lambda key: key in rows[0].cell.params)
         names_stack = len(stacks) > 1 or not keys
         self.headers = ["stack", *keys] if names_stack else keys
 

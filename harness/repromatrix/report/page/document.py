@@ -1,6 +1,7 @@
 """Putting a template, its styles, its scripts and its data into one file that loads nothing."""
 
 import base64
+import contextlib
 import hashlib
 import json
 import re
@@ -10,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import jinja2
 
+from repromatrix.disk.files import own_dir, write_durably
 from repromatrix.util.text import one_line
 
 _HERE = Path(__file__).parent
@@ -29,6 +31,7 @@ def render_document(
     script = _joined("scripts/{}.js", ["dom", "link", *scripts])
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE / "templates"),
+        bytecode_cache=_CompiledTemplates(),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -44,6 +47,28 @@ def render_document(
         policy=f"{_NOTHING_ELSE}; style-src {_sha(style)}; script-src {_sha(script)}",
         **values,
     )
+
+
+class _CompiledTemplates(jinja2.BytecodeCache):
+    """Compiling takes longer than rendering. Jinja notices when a template has changed."""
+
+    def load_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        bucket.bytecode_from_string(read_cached(bucket.key))
+
+    def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        write_cached(bucket.key, bucket.bytecode_to_string())
+
+
+def read_cached(key: str) -> bytes:
+    """Return a part that is the same for every page, or nothing if it is not in the cache."""
+    with contextlib.suppress(OSError):
+        return (own_dir() / "page" / key).read_bytes()
+    return b""
+
+
+def write_cached(key: str, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # a full or read-only cache must not cost the page
+        write_durably(own_dir() / "page" / key, data)
 
 
 def is_link(text: str | None) -> bool:

@@ -1,21 +1,44 @@
 """The results page. Its grids are markup, and what is a click away is embedded JSON."""
 
+import inspect
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from more_itertools import map_reduce, unique_everseen
 
-from repromatrix.disk.files import write_durably
+from repromatrix import model
+from repromatrix.disk.files import digest, write_durably
 from repromatrix.report import as_json, remarks, words
-from repromatrix.report.cell_view import Mark, simulated_failure
-from repromatrix.report.grid import Grid, Line, grids, shared_pairs, spell
-from repromatrix.report.page.data import FIRST_LINES, page_data
-from repromatrix.report.page.document import render_document
+from repromatrix.report.cell_view import Mark, Rank, simulated_failure
+from repromatrix.report.grid import (
+    Grid,
+    Line,
+    SuiteGrid,
+    differ,
+    grids,
+    none_fail,
+    shared_pairs,
+    spell,
+)
+from repromatrix.report.page.document import (
+    Interned,
+    is_link,
+    read_cached,
+    render_document,
+    write_cached,
+)
+from repromatrix.report.page.hardware import HardwareAnswers
 from repromatrix.report.summaries import peak_range, simulation_notes, summaries
 from repromatrix.results.table import Row, Table
 from repromatrix.store.runs import PAGE, files_of
-from repromatrix.util.text import count, list_some
+from repromatrix.util.text import count, list_some, one_line, printable
+
+_FIRST_LINES = 40  # of a grid; the rest are shown on request, as drawing thousands is slow
+
+_LOG_BYTES, _ALL_LOGS_BYTES = 32 << 10, 6 << 20  # what keeps 10,000 cells quick to load
+_MOST_SUITE_COLUMNS = 16
+_PLOTTED = ("within", "diverged", "incomparable")
 
 _CHECK_PAGE = "check.html"
 _STYLES = ("results", "suite", "answer", "dialog", "chart", "phone")
@@ -46,7 +69,7 @@ def publish(table: Table, where: Path) -> Path:
     """Write the page to a file or into a folder, with its JSON and schema. Return its path."""
     page, data, schema = files_of(where if where.suffix and not where.is_dir() else where / PAGE)
     write_durably(data, as_json.render(table).encode())
-    write_durably(schema, as_json.render_schema().encode())
+    write_durably(schema, _schema())
     links = {"json": data.name, "schema": schema.name}
     if (page.parent / _CHECK_PAGE).exists():
         links["check"] = _CHECK_PAGE
@@ -54,10 +77,19 @@ def publish(table: Table, where: Path) -> Path:
     return page
 
 
+def _schema() -> bytes:
+    """It is slow to make, so it is cached until the source of its models changes."""
+    key = digest([inspect.getsource(module) for module in (model, as_json)])
+    if not (schema := read_cached(key)):
+        schema = as_json.render_schema().encode()
+        write_cached(key, schema)
+    return schema
+
+
 def render(table: Table, links: dict[str, str] | None = None) -> str:
     """`links` names the files that are published beside the page, by what they hold."""
     columns, case_grids = _columns(table), grids(table)
-    data = page_data(table, case_grids)
+    data = _page_data(table, case_grids)
     data["targets"] = columns
     classes = set()
     for mark in data["marks"]:
@@ -78,7 +110,7 @@ def render(table: Table, links: dict[str, str] | None = None) -> str:
         columns=columns,
         choices=data["hardware"],
         shown=classes,
-        first_lines=FIRST_LINES,
+        first_lines=_FIRST_LINES,
         links=links or {},
     )
 
@@ -131,7 +163,7 @@ class CaseSection:
     def __init__(self, grid: Grid, columns: dict[str, Column]) -> None:
         self.grid, self._columns = grid, columns
         self.lines = grid.lines
-        if len(grid.lines) > FIRST_LINES:
+        if len(grid.lines) > _FIRST_LINES:
             self.lines = sorted(grid.lines, key=_urgency)
         # A simulated failure is left out of the notes, since it is among the causes.
         self.notes = list(simulation_notes([r for r in grid.rows if not simulated_failure(r)]))
@@ -184,3 +216,117 @@ class CaseSection:
         if mark.basis == "simulated":
             note = peak_range(rows)
         return Occurrence(mark, rows[0].cell.id, where, note)
+
+
+def _page_data(table: Table, case_grids: list[Grid]) -> dict[str, Any]:
+    """Gather what the scripts need: each cell's details, the suites, the answers for any GPU."""
+    all_marks: Interned[Mark] = Interned()
+    packages: Interned[tuple[tuple[str, str], ...]] = Interned()
+    plots = _plots(table)
+    weights = {row.cell.id: _log_weight(row) for row in table.rows if row.result.log}
+    log_share = _ALL_LOGS_BYTES // max(sum(weights.values()), 1)
+
+    cases, marks_of = {}, {}
+    for grid in case_grids:
+        source = grid.case.source if is_link(grid.case.source) else None
+        suite = _suite(grid) if grid.is_suite else None
+        cases[grid.case.name] = {"title": grid.case.title, "source": source, "suite": suite}
+        for view in grid.views:
+            marks_of[view.row.cell.id] = view.marks
+
+    cells = {}
+    for row in table.rows:
+        cell = as_json.cell_document(row) | plots.get(row.cell.id, {})
+        del cell["id"], cell["advice"], cell["checks"]  # the last two are in its marks
+        cell.update(
+            packages=packages.index(tuple(cell["observed"].pop("packages").items())),
+            observed=_without_blanks(cell["observed"]),
+            marks=list(map(all_marks.index, marks_of[row.cell.id])),
+            tests=words.tally_text(row.result.tests),
+            surprise=row.judgement.surprise,
+            history=[f"{c.started[:10]}: {words.change_text(c)}" for c in row.changes],
+        )
+        if row.result.log:
+            cell["tail"] = _log_tail(table.root / row.result.log, log_share * weights[row.cell.id])
+        if row.simulation:
+            del cell["simulation"]["evidence"], cell["simulation"]["advice"]  # in its mark
+            cell["simulation"]["peaks"] = words.peak_by_card(row.simulation)
+        cells[row.cell.id] = _without_blanks(cell)
+
+    has_gpu = any(row.target.gpu for row in table.rows)
+    hardware = HardwareAnswers(table, all_marks).data() if has_gpu else None
+    return {
+        "cells": cells,
+        "cases": cases,
+        "hardware": hardware,
+        "marks": list(map(_mark_data, all_marks.values())),
+        "ranks": dict(Rank.__members__),
+        "packages": packages.values(),
+        "firstLines": _FIRST_LINES,
+        "readValues": words.READ_VALUES,
+    }
+
+
+def _mark_data(mark: Mark) -> dict[str, Any]:
+    return _without_blanks(mark._asdict() | {"classes": mark.classes})
+
+
+def _without_blanks(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value not in (None, "", [], {})}
+
+
+def _plots(table: Table) -> dict[str, dict[str, Any]]:
+    rows = [row for row in table.rows if row.divergence and row.divergence.verdict in _PLOTTED]
+    if not rows:
+        return {}
+    from repromatrix.report.plots import Plotter  # NumPy is slow to import
+
+    plotter = Plotter(table, rows)
+    return {row.cell.id: plotter.plots(row) for row in rows}
+
+
+def _log_weight(row: Row) -> int:
+    """Where not every log fits whole, those that somebody will read get the room."""
+    if row.is_unexpected:
+        return 32
+    return 1 if row.result.status == "pass" else 4
+
+
+def _log_tail(path: Path, room: int) -> str | None:
+    try:
+        with path.open("rb") as file:
+            skipped = file.seek(max(0, path.stat().st_size - min(room, _LOG_BYTES)))
+            lines = file.read().decode(errors="replace").split("\n")
+    except OSError:
+        return None
+    # Of a progress bar, only its last drawing is kept.
+    text = "\n".join(printable(line.rstrip("\r").rpartition("\r")[2]) for line in lines)
+    return f"[the first {skipped:,} bytes are only in the log file]\n{text}" if skipped else text
+
+
+def _suite(grid: Grid) -> dict[str, Any]:
+    """Pack a suite's grid. A pattern is the outcomes, by column, that some tests share."""
+    suite = SuiteGrid(grid, _MOST_SUITE_COLUMNS)
+    # Those that differ, then those that fail; and rare before common, which would hide them.
+    tests_with = suite.tests_by_outcomes
+    patterns = sorted(tests_with, key=lambda p: (not differ(p), none_fail(p), len(tests_with[p])))
+    tests: list[tuple[str, int]] = []
+    positions = {}
+    for number, pattern in enumerate(patterns):
+        for test_id in tests_with[pattern]:
+            positions[test_id] = len(tests)
+            tests.append((one_line(test_id), number))
+
+    messages: Interned[str] = Interned()
+    said = {}
+    for row in suite.rows:
+        said[row.cell.id] = {
+            positions[t.id]: messages.index(t.evidence) for t in row.result.tests if t.evidence
+        }
+    return {
+        "columns": [{"label": suite.labels[cells[0]], "cells": cells} for cells in suite.columns],
+        "patterns": patterns,
+        "tests": tests,
+        "said": said,
+        "messages": messages.values(),
+    }
