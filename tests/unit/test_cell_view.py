@@ -30,9 +30,7 @@ LINE = LineDifference(line=1, reference="a", cell="b")
 def table_of(folder, result, expect="", **changes):
     run = StoredRun(folder, MATRIX % expect, lambda _: result)
     table = load_table(run.store, ["run0"])
-    row = replace(table.rows[0], **changes)
-    row = replace(row, checks=checks.checks_of(row.result, row.divergence, row.differs_from))
-    return replace(table, rows=[row])
+    return replace(table, rows=[replace(table.rows[0], **changes)])
 
 
 def signs_in_legend(table):

@@ -12,7 +12,6 @@ from repromatrix.report import as_json
 from repromatrix.report.cell_view import CellView
 from repromatrix.report.markdown import escape
 from repromatrix.report.summaries import summaries
-from repromatrix.results.checks import checks_of
 from repromatrix.results.table import load_table
 from repromatrix.store.runs import FORMAT, now
 from repromatrix.store.runs import StoredRun as ReadRun
@@ -299,9 +298,8 @@ def test_a_planted_rule_is_found_and_is_no_longer(tmp_path):
 def test_cells_that_disagree_with_no_reference_neither_pass_nor_blame_one(tmp_path):
     matrix = "stacks: {s: {packages: {numpy: [1.26, 2.0]}}}\ncases: {c: {run: c.py}}"
     table = table_of(tmp_path, lambda keys: {}, matrix)
-    alone = Divergence(verdict="no-reference")
-    old, new = (replace(row, divergence=alone) for row in table.rows)
-    new = replace(new, differs_from=old.cell.id, checks=checks_of(new.result, alone, old.cell.id))
+    old, new = (replace(row, divergence=Divergence(verdict="no-reference")) for row in table.rows)
+    new = replace(new, differs_from=old.cell.id)
     sentence = summaries(replace(table, rows=[old, new]))["c"].first
     assert sentence == "Diverges from other cells exactly when numpy is 2.0."
     assert (CellView(old).text, CellView(new).text) == ("pass no-ref", "diverged no-ref")

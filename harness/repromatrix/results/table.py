@@ -46,7 +46,6 @@ class Row:
     axes: dict[str, str]
     result: Result
     divergence: Divergence | None
-    checks: list[Check]
     prediction: Prediction | None
     judgement: Judgement
     reproduce: str
@@ -57,6 +56,10 @@ class Row:
     changes: tuple[Change, ...] = ()  # in this run and those before it, oldest first
     change: Change | None = None  # the last of those, if it came in this run
     simulation_disagrees: bool = False  # with the prediction
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        return checks_of(self.result, self.divergence, self.differs_from)
 
     @cached_property
     def failed_checks(self) -> list[Check]:
@@ -180,7 +183,6 @@ def _rows(merged: Merged, builds: Builds, comparer: Comparer) -> list[Row]:
             axes=plan.axes(cell),
             result=result,
             divergence=divergence,
-            checks=checks,
             prediction=predictor.predict(cell, result),
             judgement=judge_cell(cell.case, entries, result, checks),
             reproduce=f"{command} --where id={ids}",
