@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from repromatrix.model import Observed
 from repromatrix.report.page.render import render
 from repromatrix.report.plots import plot_points
 from repromatrix.results.table import load_table
@@ -26,7 +27,7 @@ def test_thinning_keeps_the_first_crossing_each_spike_and_the_loudest_noise():
     assert points[-1] == (900, 0, 1e-4, 1e-6, False)
 
 
-def stored(folder, repeats_of):
+def stored(folder, repeats_of, settings_of=None):
     """Store a cell for each name, with a repeat for each of its dictionaries of series."""
     matrix = f"stacks: {{s: {{env: {{M: {list(repeats_of)}}}}}}}\n"
     run = StoredRun(folder, matrix + "cases: {c: {run: c.py, tolerance: 0.01}}", lambda _: {})
@@ -38,7 +39,8 @@ def stored(folder, repeats_of):
                 for name, values in series.items():
                     for value in np.array(values):
                         append_record(file, name, name, value.dtype.name, np.array(value))
-        result = row.result.model_copy(update={"repeat": len(repeats)})
+        seen = Observed(settings=settings_of[row.axes["M"]] if settings_of else {})
+        result = row.result.model_copy(update={"repeat": len(repeats), "observed": seen})
         run.store.add_result("run0", result, records=paths)
     return run, [row.cell.id for row in rows]
 
@@ -77,3 +79,13 @@ def test_compare_keeps_both_ends_each_spike_and_both_sides_of_the_crossing(tmp_p
 def test_what_compare_concludes(tmp_path, repeats, conclusion):
     run, ids = stored(tmp_path, {"a": [{"x": [1.0]}], "b": repeats})
     assert conclusion in " ".join(run.compare(*ids).split())
+
+
+def test_compare_adds_the_settings_that_differ_and_does_not_repeat_its_table(tmp_path):
+    settings = {"a": {"threads": 1}, "b": {"threads": 8}}
+    run, ids = stored(tmp_path, {"a": [{"x": [1.0]}], "b": [{"x": [2.0]}]}, settings)
+    text = " ".join(run.compare(*ids).split())
+    assert text.endswith("this cell, settings that differ from the reference's: threads 1 → 8.")
+    detail = json.loads(run.compare(*ids, "--json"))["divergence"]["detail"]
+    assert detail.startswith("'x' at step 0")
+    assert "threads 1 → 8" in detail

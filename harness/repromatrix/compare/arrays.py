@@ -64,9 +64,9 @@ def measure(
 
 
 def largest_so_far(wobbles: Numbers) -> Numbers:
-    """A few runs may show no wobble at one step. But noise only grows, so its earlier steps count.
+    """Return, for each step, the largest wobble up to a few steps after it.
 
-    So do the next few, in case the noise sets in sooner.
+    A few runs may show none at one step by chance, but noise only grows during training.
     """
     ahead = np.minimum(np.arange(len(wobbles)) + _STEPS_AHEAD, len(wobbles) - 1)
     largest: Numbers = np.maximum.accumulate(wobbles)[ahead]

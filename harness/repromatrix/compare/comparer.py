@@ -1,7 +1,7 @@
 """Comparing each cell of a run with its reference, and choosing the control runs that this needs.
 
 A control run is a run in which nothing has changed but the clock. docs/outputs.md says what each
-kind shows.
+kind shows. Wobble is how far a number moves between runs with the real clock.
 """
 
 from collections.abc import Callable, Collection
@@ -18,8 +18,8 @@ from repromatrix.store.records import Records, read_stored
 # fails when its time runs out so fast.
 PLAIN, GENTLE, FAST = 1, 31, 1777
 _RUNS_FOR_WOBBLE = 4  # plain ones, which with the first run and the fast one give six samples
-_RUNS_FOR_A_DOUBT = 2
-_MOST_OWN_WOBBLE = 1e-2  # that a cell may have where its reference, on like hardware, has none
+_RUNS_IF_UNSURE = 2  # plain ones, where a difference may be chance
+_MOST_OWN_WOBBLE = 1e-2  # a larger error is not noise, if the reference on the same GPU has none
 _BEST_FIRST = ("identical", "within", "diverged", "incomparable")
 
 
@@ -132,7 +132,7 @@ class Comparer:
         return Divergence(verdict="no-reference", detail=detail)
 
     def _counterpart(self, cell: Cell) -> Result | None:
-        """Without their default reference, the cells that share it must agree with the first."""
+        """Return what to compare with: the reference, or if that did not pass, a cell that did."""
         other = self._passed(cell.reference)
         if not other and cell.reference and not self._cases[cell.id].names_reference:
             other = self._results[self._passed_by_reference[cell.reference][0].id]
@@ -167,7 +167,7 @@ class Comparer:
         return each
 
     def _overall(self, ours: Result, theirs: Result, each: list[Divergence]) -> Divergence:
-        """A repeat whose seed the other cell never ran holds only if the seed changes nothing."""
+        """Return the worst verdict. A repeat with a seed of its own must match their first."""
         found = _worst(each)
         for repeat in _repeats(ours)[len(each) :]:
             if not found.differs and self._between(ours, theirs, repeat, 0).differs:
@@ -179,7 +179,7 @@ class Comparer:
         return found
 
     def _between_repeats(self, result: Result) -> list[Divergence]:
-        """What a case names must be repeatable, so no wobble excuses a difference here."""
+        """Compare each repeat with the first. No wobble is excused in a named result."""
 
         def view(records: Records) -> Records:
             return records.named().without_wobble()
@@ -212,7 +212,7 @@ class Comparer:
         result, other = self._results[cell.id], self._counterpart(cell)
         reference = self._results.get(cell.reference or "")
         if cell.reference and (reference is None or reference.status == "not-run"):
-            # Its results will meet the reference's elsewhere, where nothing can be run again.
+            # It will be compared when runs are merged, and then it is too late for a control run.
             return self._next_control(result)
         if other is None:
             is_unsteady = self._is_unsteady(cell, self._between_repeats(result))
@@ -265,7 +265,7 @@ def next_control(case: Case, result: Result, records: Records, is_close: bool) -
     if any(moved(run) for run in plain):
         wanted = _RUNS_FOR_WOBBLE
     elif is_close or not fast or any(moved(run) for _, run in fast):
-        wanted = _RUNS_FOR_A_DOUBT
+        wanted = _RUNS_IF_UNSURE
     done = speeds.count(PLAIN) + speeds.count(MOST_PLAIN_SPEED)
     if done >= wanted:
         return None
@@ -294,7 +294,7 @@ def _flaky_if_mixed(result: Result, each: list[Divergence]) -> Result:
 
 
 def _flaky_if_control_failed(result: Result) -> Result:
-    """A script may well fail with a wrong clock. With the real one, nothing had changed."""
+    """A control run that fails with the real clock means flaky. With a fast one, it may fail."""
     failed = any(run.speed == PLAIN and not run.records for run in result.controls)
     if not failed or result.status != "pass":
         return result

@@ -284,7 +284,7 @@ def _form(header: Header) -> str:
 
 
 def _tolerance_for(header: Header, tolerance: Tolerance) -> float | None:
-    """What names this part alone comes before what names the whole, and a name before a glob."""
+    """The most specific key wins: the record before its file or dict, and a name before a glob."""
     if not isinstance(tolerance, dict):
         return tolerance
     globs = [glob for glob in tolerance if header.matches(glob)]
@@ -344,7 +344,7 @@ def _writers(series: Series) -> list[str]:
 
 
 def _main_steps(series: Series) -> Numbers:
-    """Return the steps that the script's main thread recorded, whose order is meant."""
+    """Return the steps that the script's main thread recorded, whose order matters."""
     writers = np.array(_writers(series))
     main = {writer for writer in writers if writer.endswith(".main")}
     if len(main) != 1:
@@ -375,9 +375,10 @@ def _by_value(series: Series, first: Numbers) -> Numbers:
 
 @np.errstate(all="ignore")
 def _needs_double(*sides: Series) -> bool:
-    """`loss.item()` is a float64 that holds a float32, and a whole series gives that away.
+    """Whether to hold these series to float64's tolerance.
 
-    Whole numbers fit a float32 wherever they come from, so they say nothing.
+    `loss.item()` is a float64 that holds a float32, which shows in every value fitting a float32.
+    Whole numbers always fit, so they prove nothing.
     """
     all_whole = True
     for series in sides:

@@ -102,7 +102,7 @@ def thin(errors: Sequence[float] | Numbers, most: int) -> list[int]:
 
 
 def plot_points(steps: Numbers, noise: Numbers, most: int) -> list[tuple[Any, ...]]:
-    """Thin a series, but keep its first crossing. A point has the loudest noise of its stretch."""
+    """Thin a series, but keep its first crossing. A point has the most noise of its stretch."""
     stride = math.ceil(len(steps) / most)
     loudest = np.maximum.reduceat(noise, range(0, len(steps), stride))
     crossing = np.flatnonzero(steps["past"])[:1].tolist()

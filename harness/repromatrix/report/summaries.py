@@ -295,7 +295,7 @@ def simulation_notes(rows: Sequence[Row]) -> Iterator[str]:
     by_reason: dict[object, list[Row]] = {}
     for row in sorted(rows, key=lambda row: (not simulated_failure(row), not _is_covered(row))):
         if simulation := row.simulation:
-            # An error's figures differ from cell to cell, so failures go by their advice.
+            # The figures in an error differ from cell to cell, so group failures by their advice.
             reason = simulation.result.advice if simulation.result else simulation.evidence
             by_reason.setdefault((words.simulated_word(simulation), reason), []).append(row)
     groups = list(by_reason.values())

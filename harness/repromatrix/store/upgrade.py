@@ -60,12 +60,12 @@ def _has_options(shard: Shard) -> bool:
 
 
 def cells_with_old_results(results: Sequence[Result]) -> set[str]:
-    """With no `mended` in its shard, such a result is the only sign that damage was made good."""
+    """Old shards lack `mended`, so a cell with such a result counts as run again after damage."""
     return {result.cell for result in results if not result.shard and result.status != "error"}
 
 
 def guess_matrix_path(results: Path, command: Sequence[str]) -> Path:
-    """The command names the file from a folder that is not known, most likely the results' own."""
+    """An old shard has only `-f`, relative to an unknown folder. Try the one that holds results."""
     folder = results.absolute().parent.resolve()
     following = dict(itertools.pairwise(command))
     named = Path(os.path.normpath(folder / following.get("-f", RunOptions().file)))

@@ -176,7 +176,10 @@ class _Comparison:
     def _is_notice(
         self, side: TextNoise, line: int, their_wordings: set[str], their_lines: set[str]
     ) -> bool:
-        """One more step of a series is a result, and so is a figure that the cell fails to log."""
+        """Whether a line that only one side prints is a library's notice, and not a result.
+
+        One more step of a series is a result, and so is a figure that the cell fails to log.
+        """
         text = side.text
         if self._compares_words:
             return False

@@ -94,7 +94,7 @@ class Walk:
         self.jump = self.jump or point
 
     def _is_trimmed(self, root: Call, other: Call) -> bool:
-        """Text generation may keep only the last scores of its prompt, and then go on alike."""
+        """Whether one side keeps only the last token's logits, and its next call agrees again."""
         following = self._roots.get((root.path, root.class_name, root.number + 1))
         if following is None or errors.is_reshaped(root.inputs, other.inputs):
             return False
@@ -104,7 +104,7 @@ class Walk:
         return is_next_token and goes_on_alike and all(_is_cut_to_one(*pair) for pair in reshaped)
 
     def _is_undone(self, call: Call, error: float, noise: float) -> bool:
-        """A refactor may move a step from one module to the next, and change nothing."""
+        """Whether a module around it agrees, as when a refactor moves a step between modules."""
         if error <= _UNDONE * noise:
             return False
         for caller in call.callers():
@@ -150,7 +150,7 @@ def _limit(output: Sketch, noise: float) -> float:
 
 
 def _is_result(call: Call) -> bool:
-    """Inside a model, releases lay the same values out in other shapes. What leaves it counts."""
+    """Whether its output leaves the model. Only there must shapes match between releases."""
     caller = call.caller
     if caller is None:
         return True

@@ -139,7 +139,7 @@ class HardwareAnswers:
         """Its id, its card and driver, and what it says to someone with another driver."""
         card, driver = _place(row)
         elsewhere = None
-        # That a simulation runs with another driver says too little.
+        # A simulation that merely runs tells nothing about another driver.
         if driver and (row.is_measured or simulated_failure(row)):
             elsewhere = self._mark(mark_elsewhere(row, f"with driver {driver}"))
         return row.cell.id, card, driver, elsewhere

@@ -57,7 +57,7 @@ class Column(NamedTuple):
 
 
 class Occurrence(NamedTuple):
-    """Says where a failure is met, in cells that know of it in the same way."""
+    """The cells that have one failure on one basis: measured, simulated, expected or predicted."""
 
     mark: Mark
     cell: str
@@ -195,7 +195,7 @@ class CaseSection:
             for mark in view.marks:
                 # A failure on a CPU is listed already, as that of its own cell.
                 if mark.is_failure and mark.basis != "unknown":
-                    # Evidence differs in its figures from cell to cell, so those go by their note.
+                    # The figures in an error differ from cell to cell, so group by the note.
                     has_evidence = mark.basis in ("measured", "simulated")
                     why = (row.is_unexpected, row.judgement.note) if has_evidence else mark.why
                     _, rows = groups.setdefault((mark.text, mark.basis, why), (mark, []))
