@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -213,33 +213,26 @@ class _LocalProcess:
         self._owner = launch.owner
         self._oom_kills = _oom_kills()
         self._tree, self._started = ProcessTree(launch.owner).skip_running(), time.monotonic()
-        self._exited = threading.Event()
         self._closing = threading.Event()
-        started: Future[subprocess.Popen[bytes]] = Future()
-        threading.Thread(target=self._run, args=(runtime, launch, started), daemon=True).start()
-        self._child = started.result()
-        self._reader = threading.Thread(target=self._read, args=(write,), daemon=True)
-        self._reader.start()
-
-    def _run(
-        self, runtime: Runtime, launch: Launch, started: "Future[subprocess.Popen[bytes]]"
-    ) -> None:
         # Through the shell's `exec`, a missing program fails as it does in a container.
         command = launch.command
         if command[0] != runtime.python:
             command = ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
-        pipes = {
-            "stdin": subprocess.DEVNULL,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.PIPE if launch.splits_streams else subprocess.STDOUT,
-        }
-        try:
-            started.set_result(_spawn(runtime, launch, command, start_new_session=True, **pipes))
-        except Exception as error:
-            started.set_exception(error)
-        else:
-            started.result().wait()
-            self._exited.set()
+        thread = ThreadPoolExecutor(1)  # a new one, since `_spawn` may change it for good
+        self._child = thread.submit(
+            _spawn,
+            runtime,
+            launch,
+            command,
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE if launch.splits_streams else subprocess.STDOUT,
+        ).result()
+        self._status = thread.submit(self._child.wait)  # which, with a timeout, would poll
+        thread.shutdown(wait=False)
+        self._reader = threading.Thread(target=self._read, args=(write,), daemon=True)
+        self._reader.start()
 
     def _read(self, write: Write) -> None:
         with contextlib.ExitStack() as opened:
@@ -259,7 +252,7 @@ class _LocalProcess:
                     write(chunk, pipe is self._child.stdout)
 
     def wait(self, seconds: float) -> int | None:
-        return self._child.returncode if self._exited.wait(seconds) else None
+        return self._status.result() if wait([self._status], seconds).done else None
 
     def ask_for_stacks(self) -> None:
         ProcessTree(self._owner).send(STACK_SIGNAL)

@@ -17,7 +17,8 @@ class Backends:
     def __init__(self, reaper: Reaper, say: Callable[[str], None] = lambda _: None) -> None:
         self._reaper, self._say = reaper, say
         self._loaded: dict[str, Backend] = {}
-        self._chosen: dict[str, str] = {}
+        self._automatic = ""  # what `auto` chose
+        self._announced: set[str] = set()
         self._guard = threading.RLock()
 
     def __getitem__(self, name: str) -> Backend:
@@ -35,20 +36,21 @@ class Backends:
         """Return the name of the backend that runs this variant, given `--backend`."""
         for name, entry in BACKENDS.items():
             if existing := getattr(variant, entry.stack_key, None):
-                if asked not in (AUTO, name) and variant.image:
+                if asked in (AUTO, name):
+                    return name
+                if variant.image:
                     raise HarnessError(f"An image needs the {name} backend. Leave out --backend.")
-                if asked not in (AUTO, name):
-                    self._say(f"{existing} is a Python of this host, so its backend is {name}")
+                self._say(f"{existing} is a Python of this host, so its backend is {name}")
                 return name
         with self._guard:
-            if asked not in self._chosen:
-                self._chosen[asked] = self.first_that_works() if asked == AUTO else asked
-                self._chosen.setdefault(self._chosen[asked], self._chosen[asked])  # said just once
-                if asked != AUTO:
-                    self._say(f"backend: {asked}, as asked")
+            if asked == AUTO:
+                asked = self._automatic = self._automatic or self.first_that_works()
+            elif asked not in self._announced:
+                self._say(f"backend: {asked}, as asked")
+            self._announced.add(asked)
             # So that an engine which stops answering cannot move a build to this host.
-            sources.backend_name = self._chosen[asked]
-            return self._chosen[asked]
+            sources.backend_name = asked
+            return asked
 
     def first_that_works(self) -> str:
         why = "it is ready"

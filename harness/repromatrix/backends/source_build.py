@@ -30,7 +30,8 @@ from repromatrix.model import Mount, Variant
 from repromatrix.packages import offline
 
 _IN_UV_CACHE = re.compile(r"(sdists-v\d+/.+?/src|git-v\d+/checkouts/[^/]+/[^/]+)/")
-_NAME_A_FILE = ("build_wheel.txt", "prepare_metadata_for_build_wheel.txt")
+# A hook writes into these the name of the file or folder that it has made.
+_RESULT_FILES = ("build_wheel.txt", "prepare_metadata_for_build_wheel.txt")
 # What conda-forge must give for each program that a build may call, if the image lacks it.
 _TOOLS = {
     **dict.fromkeys(("cc", "gcc", "c++", "g++", "ar"), (*COMPILERS, "libxcrypt")),
@@ -235,7 +236,7 @@ def _require_inside(path: Path, folder: Path) -> None:
     elif path.is_dir():
         for child in path.iterdir():
             _require_inside(child, folder)
-    elif path.name in _NAME_A_FILE and path.is_file():
+    elif path.name in _RESULT_FILES and path.is_file():
         target = folder / path.read_text("utf-8", "replace")
     if target and not Path(os.path.realpath(target)).is_relative_to(folder.resolve()):
         raise HarnessError(f"its {path.name} leads out of the build's folder. Do not trust it.")

@@ -80,7 +80,7 @@ def _old_runs(store: Store, keep: int) -> list[Path]:
     for run in reversed(store.run_ids()):
         folder = store.root / "runs" / run
         if own_files(folder):
-            matrix = next(filter(Path.exists, store.matrix_paths(folder.name)), None)
+            matrix = next(filter(Path.exists, store.matrix_paths(run)), None)
             if newer[matrix] >= keep:
                 old.append(folder)
             newer[matrix] += 1

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from more_itertools import map_reduce
 from rich.table import Table
 from rich.text import Text
 
@@ -101,16 +100,15 @@ def _disks(places: dict[Path, str]) -> Iterator[Diagnosis]:
 
 
 def _targets(plan: Plan) -> Iterator[Diagnosis]:
-    cells = map_reduce(plan.cells, lambda cell: cell.target)
-    for name in plan.targets:
-        if name not in cells:
-            continue
-        reasons, topic = Counter(refusal(plan, cell) for cell in cells[name]), f"target {name}"
+    for name, target in plan.targets.items():
+        reasons = Counter(refusal(plan, cell) for cell in plan.cells if cell.target == name)
+        topic, cells = f"target {name}", count(reasons.total(), "cell")
         if why := next(filter(None, reasons), None):
-            detail = f"serves {reasons[None]} of {count(reasons.total(), 'cell')}: {why}"
-            yield Diagnosis(topic, False, detail, _fix_for(plan.targets[name]))
-        else:
-            yield Diagnosis(topic, True, f"serves its {count(reasons.total(), 'cell')}")
+            yield Diagnosis(
+                topic, False, f"serves {reasons[None]} of {cells}: {why}", _fix_for(target)
+            )
+        elif reasons:
+            yield Diagnosis(topic, True, f"serves its {cells}")
 
 
 def _fix_for(target: Target) -> str:

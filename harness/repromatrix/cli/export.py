@@ -1,9 +1,8 @@
 """`export`: write a cell's environment for someone who lacks repromatrix."""
 
 import sys
-from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -19,17 +18,14 @@ from repromatrix.matrix.where import named_cell
 from repromatrix.run.sandbox import backend_for_cells
 
 
-class Format(str, Enum):
-    requirements = "requirements"
-    conda = "conda"
-    dockerfile = "dockerfile"
-
-
 def command(
     cell_id: Annotated[
         str, typer.Argument(metavar="CELL", help="A cell's id, or the start of it.")
     ],
-    form: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.requirements,
+    form: Annotated[
+        Literal["requirements", "conda", "dockerfile"],
+        typer.Option("--format", help="What to write."),
+    ] = "requirements",
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="PATH", help="Write to this file.")
     ] = None,
@@ -54,11 +50,11 @@ def command(
         backend_for_cells(backend.value, matrix, [cell])
     with showing_progress() as progress:
         export = Export(request, ensure_locked(lock, request, progress), variant.env)
-    if form is Format.requirements:
+    if form == "requirements":
         text = export.requirements()
         for notice in export.left_out_of_requirements():
             print(f"{notice} --format conda has them.", file=sys.stderr)
-    elif form is Format.conda:
+    elif form == "conda":
         text = export.conda()
     else:
         text = export.dockerfile(base_image())

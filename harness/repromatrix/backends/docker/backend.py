@@ -27,7 +27,6 @@ from repromatrix.backends.docker.engine import (
     DEADLINE,
     Container,
     Engine,
-    advising_on_gpus,
     connect,
     create_container,
     engine_errors,
@@ -60,7 +59,6 @@ class DockerBackend(Backend):
     def __init__(self, reaper: Reaper) -> None:
         self._reaper = reaper
         self._connect, self._base = _once(self._connect_engine), _once(self._try_base_image)
-        self._disks: dict[Path, str] = {}
 
     @property
     def engine(self) -> Engine:
@@ -70,7 +68,6 @@ class DockerBackend(Backend):
         engine = Engine()
         remove_orphans(engine.api)
         self._reaper.tell(self.name)
-        self._disks = engine.disks
         return engine
 
     def can_protect(self) -> bool:
@@ -183,11 +180,10 @@ class DockerBackend(Backend):
         launch = _mounting(runtime.folders, launch)
         container = create_container(engine, runtime.image_id, launch, stdin_open=True, tty=tty)
         try:
-            with advising_on_gpus(), engine_errors("run the container"):
+            with engine_errors("run the container"):
                 return run_attached(engine.api, container, tty)
         finally:
-            with engine_errors("remove the container"):
-                engine.api.remove_container(container, force=True, v=True)
+            engine.remove(container)
 
     def diagnose(self) -> Iterator[Diagnosis]:
         try:
@@ -205,9 +201,10 @@ class DockerBackend(Backend):
             yield Diagnosis("base image", False, str(error), fix)
             return
         yield Diagnosis("base image", True, "it starts, and shares this host's files")
-        yield self._diagnose_gpu("gpu in containers")
+        yield self._diagnose_gpu()
 
-    def _diagnose_gpu(self, topic: str) -> Diagnosis:
+    def _diagnose_gpu(self) -> Diagnosis:
+        topic = "gpu in containers"
         if not inventory().gpus:
             return Diagnosis(topic, None, "not tried, as there is no GPU to give to one")
         configure = _CONFIGURE_ROOTLESS if self.engine.rootless else _CONFIGURE
@@ -227,7 +224,10 @@ class DockerBackend(Backend):
         return Diagnosis(topic, False, f"nvidia-smi in a container said: {said}", fix)
 
     def disks(self) -> dict[Path, str]:
-        return self._disks
+        try:
+            return self.engine.disks
+        except HarnessError:
+            return {}
 
     def save_image(self, name: str, file: IO[bytes]) -> None:
         with announced(["docker", "save", name]), engine_errors(f"save {name}"):

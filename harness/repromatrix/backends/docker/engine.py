@@ -47,7 +47,11 @@ def engine_errors(doing: str) -> Iterator[None]:
     try:
         yield
     except docker.errors.APIError as error:
-        raise HarnessError(f"Docker could not {doing}: {error.explanation or error}") from None
+        failure = HarnessError(f"Docker could not {doing}: {error.explanation or error}")
+        if "could not select device driver" in str(failure):
+            advice = "Install the NVIDIA Container Toolkit, or use --backend local."
+            raise HarnessError(f"{failure}. {advice}") from failure
+        raise failure from None
     except _FAILURES as error:
         raise HarnessError(f"Docker could not {doing}: {_root_cause(error)}") from None
 
@@ -101,6 +105,11 @@ class Engine:
         """Fail at once after an outage, so that the following cells do not each wait for it."""
         if self._outage and time.monotonic() < self._outage[0] + DEADLINE:
             raise HarnessError(self._outage[1])
+
+    def remove(self, container: str) -> None:
+        self.require_no_outage()
+        with engine_errors("remove the container"):
+            self.api.remove_container(container, force=True, v=True)
 
 
 def fetch_image(api: docker.APIClient, name: str) -> dict[str, Any]:
@@ -204,17 +213,6 @@ def create_container(engine: Engine, image_id: str, launch: Launch, **options: A
     return str(created["Id"])
 
 
-@contextlib.contextmanager
-def advising_on_gpus() -> Iterator[None]:
-    try:
-        yield
-    except HarnessError as error:
-        if "could not select device driver" in str(error):
-            advice = "Install the NVIDIA Container Toolkit, or use --backend local."
-            raise HarnessError(f"{error}. {advice}") from error
-        raise
-
-
 class Container:
     """Starts one command in a container, and follows it to its end."""
 
@@ -230,7 +228,7 @@ class Container:
         self._id = ""
         try:
             self._id = create_container(engine, image_id, launch)
-            with advising_on_gpus(), engine_errors("start the container"):
+            with engine_errors("start the container"):
                 stream = self._api.attach(self._id, stream=True, demux=True)
                 self._api.start(self._id)
         except HarnessError as error:
@@ -243,7 +241,7 @@ class Container:
             engine.require_answer()
             if self._id:
                 with contextlib.suppress(HarnessError):
-                    self._remove()
+                    engine.remove(self._id)
             raise
         threading.Thread(target=self._follow, args=(stream, write), daemon=True).start()
 
@@ -290,12 +288,7 @@ class Container:
             ProcessTree(self._owner).kill()  # its processes outlive a dead engine
             raise
         finally:
-            self._remove()
-
-    def _remove(self) -> None:
-        self._engine.require_no_outage()
-        with engine_errors("remove the container"):
-            self._api.remove_container(self._id, force=True, v=True)
+            self._engine.remove(self._id)
 
 
 def remove_containers(api: docker.APIClient, owner: str) -> None:
