@@ -84,14 +84,14 @@ def test_a_bundle_runs_with_no_network_also_after_an_edit(node, login, unshare):
 
 def test_a_bundle_and_a_jobs_log_in_the_project_change_nothing(node, login):
     node.run("--bundle", login.bundle)
-    package = SourcePackage(location="./mine")
-    before = package.contents_digest(node.folder)
+    package = SourcePackage(location="./mine", folder=node.folder)
+    before = package.contents_digest()
     shutil.copy(login.bundle, node.folder / "envs.zip")
     node.write("slurm-12.out", "running")
     assert node.run("--bundle", "envs.zip", "--changed")[0]["reused_from"]
     shutil.copy(login.bundle, node.folder / "mine/envs.zip")
     node.write("mine/slurm-13_2.out", "running")
-    assert package.contents_digest(node.folder) == before
+    assert package.contents_digest() == before
 
 
 def test_a_jobs_log_in_a_subfolder_is_data_that_a_case_sees(project):

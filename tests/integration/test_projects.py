@@ -98,16 +98,17 @@ def test_a_copy_is_as_clean_to_git_as_its_project_and_a_new_tag_builds_it_again(
         project.write(f"main/{name}", "# hatch-vcs")
     commit_and_tag(project.folder / "main")
     git(project.folder / "main", "worktree", "add", "../linked")
-    source, folder = SourcePackage(location="."), project.folder / "linked"
+    folder = project.folder / "linked"
+    source = SourcePackage(location=".", folder=folder)
 
     def described(scratch):
-        return git(source.copy_into(tmp_path / scratch, folder), "describe", "--tags", "--dirty")
+        return git(source.copy_into(tmp_path / scratch), "describe", "--tags", "--dirty")
 
-    before = source.contents_digest(folder)
+    before = source.contents_digest()
     project.write("linked/any.yaml", "stacks: {}\ncases: {}")
-    assert (described("a"), source.contents_digest(folder)) == ("v1.2", before)
+    assert (described("a"), source.contents_digest()) == ("v1.2", before)
     git(folder, "tag", "-a", "-m", "next", "v2.0")
-    assert source.contents_digest(folder) != before
+    assert source.contents_digest() != before
     project.write("linked/code.py", "changed = True")
     assert described("b") == "v2.0-dirty"
 

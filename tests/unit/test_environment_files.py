@@ -102,9 +102,8 @@ def test_a_projects_requirements_are_read_with_its_extras_and_for_its_python(tmp
         optional-dependencies = {All = ["my-lib[more,all]"], more = ["b"], unused = ["c"]}
     """
     write(tmp_path, {"mine/pyproject.toml": pyproject})
-    source = SourcePackage(location="mine", extras=("all",))
-    request = request_of(Variant(stack="s"), tmp_path, False)
-    found = resolve._declared_by(source, None, request, tmp_path / "scratch", "3.11.2")
+    source = SourcePackage(location="mine", extras=("all",), folder=tmp_path)
+    found = resolve._declared_by(source, None, None, tmp_path / "scratch", "3.11.2")
     assert set(map(str, found)) == {"a>=1", "b"}
 
 
@@ -117,6 +116,6 @@ def test_a_projects_requirements_are_read_with_its_extras_and_for_its_python(tmp
     ],
 )
 def test_a_locked_commit_replaces_the_revision(location, line):
-    source = SourcePackage(location=location)
-    assert source.requirement(Path(), Path(), {source.key: "c0ffee"}) == line
-    assert source.requirement(Path(), Path(), {}) == location
+    source = SourcePackage(location=location, folder=Path())
+    assert source.requirement(Path(), {source.key: "c0ffee"}) == line
+    assert source.requirement(Path(), {}) == location

@@ -426,7 +426,10 @@ def test_the_case_of_a_suffix_does_not_matter(init):
     assert case_command(plan.cases["A"], Path.cwd())[0][1:3] == ["-m", "repromatrix_notebook"]
     Path("MATRIX.lock").touch()
     Path("ENV.YML").write_text("dependencies: [six]")
-    assert set(SourcePackage(location=".").file_digests(Path.cwd())) == {"A.IPYNB", "ENV.YML"}
+    assert set(SourcePackage(location=".", folder=Path.cwd()).file_digests()) == {
+        "A.IPYNB",
+        "ENV.YML",
+    }
     found = request_of(Variant(stack="s", requirements="ENV.YML"), Path.cwd(), with_pytest=False)
     assert found.conda_names() == {"six"}
 

@@ -94,6 +94,8 @@ def test_a_dockerfile_dates_only_what_is_not_pinned_and_uses_the_frameworks_inde
 
 def test_what_a_dockerfile_cannot_hold_is_refused(asking):
     with pytest.raises(UsageError, match="outside the matrix folder"):
-        Export(asking(sources=[SourcePackage(location="../a")]), LOCKED, {}).dockerfile("b")
+        Export(
+            asking(sources=[SourcePackage(location="../a", folder=asking().folder)]), LOCKED, {}
+        ).dockerfile("b")
     with pytest.raises(UsageError, match="several lines"):
         Export(asking(), LOCKED, {"A": "b\nc"}).dockerfile("b")

@@ -78,8 +78,10 @@ def file_digest(path: Path, opener: Callable[[Path, str], Any] = open) -> str:
         return stream_digest(file)
 
 
-def stream_digest(file: IO[bytes]) -> str:
-    sha = hashlib.sha256()
+def stream_digest(file: IO[bytes], algorithm: str = "sha256") -> str:
+    """Hash the whole file, from its start."""
+    file.seek(0)
+    sha = hashlib.new(algorithm)
     while block := file.read(1 << 20):
         sha.update(block)
     return sha.hexdigest()

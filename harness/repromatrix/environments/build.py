@@ -55,7 +55,7 @@ class EnvironmentSpec(FrozenModel):
     @classmethod
     def of(cls, request: EnvironmentRequest, locked: LockedEnvironment) -> "EnvironmentSpec":
         entry = locked.model_dump(exclude={"title", "notes"}, exclude_defaults=True)
-        sources = [source.contents_digest(request.folder) for source in request.sources]
+        sources = [source.contents_digest() for source in request.sources]
         parts = [_LAYOUT, entry, sources]
         if request.as_of and (sources or locked.without_wheels):
             parts.append(request.as_of)  # which picks the tools that build them
@@ -144,8 +144,8 @@ def _install_conda(locked: LockedEnvironment, prefix: Path, bundle: Bundle | Non
 def _install_from_indexes(spec: EnvironmentSpec, uv: Uv) -> None:
     _link_wheels(spec, uv, spec.locked.build_index)
     if packages := spec.locked.without_wheels:
-        lines, names = [p.line for p in packages], [p.name for p in packages]
-        uv.install(lines, as_of=spec.request.as_of, built=names)
+        names = [package.name for package in packages]
+        uv.install([package.line for package in packages], as_of=spec.request.as_of, built=names)
     _install_sources(spec, uv, spec.request.sources, spec.request.as_of)
 
 
@@ -162,7 +162,7 @@ def _install_from_bundle(
     ready, edited = dict(bundled.built), []
     for source in spec.request.sources:
         wheel = ready.get(source.key)
-        if not wheel or wheel.contents != source.contents_digest(spec.request.folder):
+        if not wheel or wheel.contents != source.contents_digest():
             ready.pop(source.key, None)
             edited.append(source)
     if ready:
@@ -181,9 +181,8 @@ def _install_sources(
 ) -> None:
     if not sources:
         return
-    folder, commits = spec.request.folder, spec.locked.commits
     with tempfile.TemporaryDirectory(prefix="repromatrix-sources-") as scratch:
-        lines = [s.requirement(folder, Path(scratch), commits) for s in sources]
+        lines = [s.requirement(Path(scratch), spec.locked.commits) for s in sources]
         uv.install(lines, as_of=as_of, built=spec.request.source_names())
 
 

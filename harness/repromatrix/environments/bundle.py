@@ -4,9 +4,8 @@ Each member is named by its SHA-256, and is unpacked to a path made of that hash
 """
 
 import contextlib
-import os
 import re
-import tempfile
+import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from typing import Annotated
 from pydantic import StringConstraints, ValidationError
 
 from repromatrix.disk.filelock import wait_for_lock
-from repromatrix.disk.files import own_dir, stream_digest
+from repromatrix.disk.files import own_dir, stream_digest, writing_durably
 from repromatrix.environments.cache import FROM_BUNDLES
 from repromatrix.environments.lock import CondaPackage, LockContents, LockedEnvironment
 from repromatrix.environments.request import EnvironmentRequest
@@ -106,12 +105,8 @@ class Bundle:
         path = own_dir() / FROM_BUNDLES / sha256 / self.contents.files[sha256]
         with wait_for_lock(f"{sha256}.lock"):
             if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with (
-                    tempfile.TemporaryDirectory(dir=path.parent) as part,
-                    self._opened() as archive,
-                ):
-                    os.rename(archive.extract(sha256, part), path)
+                with self._opened() as archive, writing_durably(path) as file:
+                    shutil.copyfileobj(archive.open(sha256), file)
         return path
 
 

@@ -45,7 +45,6 @@ class BundleWriter:
         self.contents = BundleContents(format=FORMAT)
 
     def add_file(self, name: str, file: IO[bytes]) -> str:
-        file.seek(0)
         sha256 = stream_digest(file)
         if sha256 not in self.contents.files:
             file.seek(0)
@@ -125,8 +124,8 @@ class BundleWriter:
             add(package.name, package.line, package.name, package.version)
         for source in request.sources:
             if not source.location.endswith(".whl"):
-                line = source.requirement(request.folder, scratch, spec.locked.commits)
-                add(source.key, line, source.name, source.contents_digest(request.folder))
+                line = source.requirement(scratch, spec.locked.commits)
+                add(source.key, line, source.name, source.contents_digest())
         return built
 
     def _add_build_tools(self, uv: Uv, uv_cache: Path) -> Iterator[str]:

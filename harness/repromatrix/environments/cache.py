@@ -29,7 +29,7 @@ FROM_BUNDLES, FROM_CONDA, FROM_INDEXES, INSTALLED = "bundled", "conda", "uv", "i
 SOLVED = "solved"  # the conda solver's recent answers
 RESERVE = 15 << 30  # for three builds at once, of which a CUDA one takes up to 6 GB
 SHARE = 0.1  # of a small disk
-_BUILD_ENDS_IN = 600
+_WAIT_FOR_BUILDS = 600
 _evicting = threading.Lock()
 
 
@@ -88,7 +88,7 @@ def make_room() -> None:
                 return
             if remove_if_unused(prefix):
                 with contextlib.suppress(HarnessError):  # the build may fit all the same
-                    remove_downloads(_BUILD_ENDS_IN)
+                    remove_downloads(_WAIT_FOR_BUILDS)
 
 
 def remove_if_unused(prefix: Path) -> bool:
@@ -139,15 +139,16 @@ def unneeded_downloads(without: Collection[Path] = ()) -> list[Path]:
         if package.is_dir() and package.name not in installed:
             unneeded.append(package)
 
-    def has_other_links(files: Iterable[os.stat_result]) -> bool:
-        return any(file.st_nlink - going[file.st_ino] > 1 for file in files)
+    doomed_links = Counter(file.st_ino for file in _file_stats(without))  # by inode
 
-    going = Counter(file.st_ino for file in _file_stats(without))
+    def has_other_links(files: Iterable[os.stat_result]) -> bool:
+        return any(file.st_nlink - doomed_links[file.st_ino] > 1 for file in files)
+
     for wheel in own_dir().glob(f"{INSTALLED}/*"):
         # Most of its files are links into uv's cache too, but its RECORD is its own.
         if not has_other_links(map(os.stat, wheel.glob("lib/*/site-packages/*.dist-info/RECORD"))):
             unneeded.append(wheel)
-            going.update(file.st_ino for file in _file_stats([wheel]))
+            doomed_links.update(file.st_ino for file in _file_stats([wheel]))
     for wheel in own_dir().glob(f"{FROM_INDEXES}/archive-v*/*"):
         if not has_other_links(_file_stats([wheel])):
             unneeded.append(wheel)

@@ -34,7 +34,7 @@ Packages = tuple[CondaPackage, ...]
 CONDA_PACKAGES = TypeAdapter(Packages)
 DEADLINE = 3600
 # Reading the channel's list takes longer than building a variant, so an answer is kept a while.
-_ANSWER_HOLDS = 600
+_ANSWER_SECONDS = 600
 # Builds for any CPU come first. Those that need AVX2 are taken only where there are no others.
 _CPU_LEVELS = {"x86_64": ["x86_64", "x86_64_v3"]}
 _FAILURES = (
@@ -76,7 +76,7 @@ def solve(
     answer = own_dir() / SOLVED / digest(question)
     with _solving:  # most variants ask the same, and wait here for the first one's answer
         with contextlib.suppress(FileNotFoundError):
-            if time.time() < answer.stat().st_mtime + _ANSWER_HOLDS:
+            if time.time() < answer.stat().st_mtime + _ANSWER_SECONDS:
                 return CONDA_PACKAGES.validate_json(answer.read_bytes())
         packages = _solve(specs, cuda, prefer)
         write_durably(answer, CONDA_PACKAGES.dump_json(packages))

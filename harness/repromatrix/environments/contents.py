@@ -20,7 +20,7 @@ SHARED_LIBRARY = r'lib/[^/"]*\.so[^/"]*'  # a pattern for grep too, in an export
 _METADATA = re.compile(
     r"lib/python[^/]+/site-packages/([^/-]+)-([^/-]+)(-py[^/]+)?\.(dist|egg)-info"
 )
-# These 50 MB name their prefix only as a last resort: Python finds it by its own location.
+# These 50 MB are linked unchanged: Python finds its prefix by its own location, not by this text.
 _INTERPRETER = re.compile(r"bin/python3[\d.]+[mt]?|lib/(.*/)?libpython3[^/]*")
 
 

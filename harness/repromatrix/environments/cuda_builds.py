@@ -37,14 +37,9 @@ class _Swap:
     members: list[str]  # the framework's distributions in the plain resolution
     chosen: str  # the one that the stack asked for, or else the first
     name: str
-    extras: list[str]
+    pin: str
     version: Version
     index: BuildIndex | None
-
-    @property
-    def pin(self) -> str:
-        # `===` keeps out builds such as 2.5.1+cu118, which a requirements file's index may add.
-        return f"{self.name}{spell_extras(self.extras)}==={self.version}"
 
 
 def resolve_for_cuda(
@@ -163,7 +158,9 @@ def _swap(
     extras = sorted(wanted.extras)
     if build.extra:
         extras.append(build.extra)
-    return _Swap(framework, members, chosen, build.name, extras, version, index)
+    # `===` keeps out builds such as 2.5.1+cu118, which a requirements file's index may add.
+    pin = f"{build.name}{spell_extras(extras)}==={version}"
+    return _Swap(framework, members, chosen, build.name, pin, version, index)
 
 
 def _version_on(uv: Uv, index: BuildIndex | None, requirement: str, cuda: str) -> str:

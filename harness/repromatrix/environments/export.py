@@ -137,10 +137,10 @@ class Export:
         return lines + self.source_lines()
 
     def source_lines(self) -> list[str]:
-        lines, folder = [], self.request.folder
+        lines = []
         for source in self.request.sources:
             if source.is_git:
-                line = source.requirement(folder, folder, self.locked.commits)
+                line = source.requirement(source.folder, self.locked.commits)
                 lines.append(without_credentials(line))
             else:
                 path = self._relative(source.location)

@@ -204,7 +204,7 @@ def require_glibc(packages: Iterable[IndexPackage], present: str | None) -> None
 def disagreement(request: EnvironmentRequest, locked: LockedEnvironment) -> str | None:
     """Say how a lock differs from what the matrix asks for, as it may after a bad merge."""
     for check in (_conda_problems, _requirement_problems, _cuda_problems, _file_problems):
-        if problem := next(check(request, locked), None):
+        for problem in check(request, locked):
             return problem
     return None
 

@@ -52,7 +52,7 @@ def stored_lock(lock: LockFile, request: EnvironmentRequest) -> LockedEnvironmen
 def ensure_locked(
     lock: LockFile, request: EnvironmentRequest, progress: Progress, *, upgrade: bool = False
 ) -> LockedEnvironment:
-    """A failure is never written down, so that an outage cannot become a lasting verdict."""
+    """Return its lock, resolving if needed. A failure is not saved, since it may be an outage."""
     stored = None if upgrade else stored_lock(lock, request)
     if offline.enabled:
         _require_offline_answer(request, stored)

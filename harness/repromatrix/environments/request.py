@@ -62,7 +62,7 @@ class EnvironmentRequest(FrozenModel):
         return self._key_with(self._metadata())
 
     def _metadata(self) -> list[str]:
-        return [source.metadata_digest(self.folder) for source in self.sources]
+        return [source.metadata_digest() for source in self.sources]
 
     def _key_with(self, metadata: list[str]) -> str:
         asked = self.model_dump_json(exclude={"folder", "title"}, exclude_defaults=True)
@@ -97,7 +97,7 @@ class EnvironmentRequest(FrozenModel):
         return {canonicalize_name(source.name) for source in self.sources if source.name}
 
     def projects(self) -> list[SourcePackage]:
-        return [source for source in self.sources if source.is_project(self.folder)]
+        return [source for source in self.sources if source.is_project]
 
     def wheel_folders(self) -> list[str]:
         return [link for link in self.find_links if "://" not in link]
@@ -111,7 +111,11 @@ class EnvironmentRequest(FrozenModel):
         return self.model_copy(update={"sources": tuple(sources), "key": self.key})
 
     def moved_to(self, folder: Path) -> "EnvironmentRequest":
-        return self.with_snapshots({}).model_copy(update={"folder": folder})
+        """Return it for a host that has the matrix folder at another path, and no snapshots."""
+        sources = (s.model_copy(update={"folder": folder, "snapshot": None}) for s in self.sources)
+        return self.model_copy(
+            update={"folder": folder, "sources": tuple(sources), "key": self.key}
+        )
 
     def option_lines(self) -> list[str]:
         lines = list(self.options)
@@ -165,8 +169,8 @@ def snapshot_sources(
         for source in request.sources:
             if source.is_git or source.key in copies:
                 continue
-            copies[source.key] = source.copy_into(scratch, request.folder)
-            for name, sha in source.file_digests(request.folder).items():
+            copies[source.key] = source.copy_into(scratch)
+            for name, sha in source.file_digests().items():
                 hashes[os.path.normpath(os.path.join(source.location, name))] = sha[:12]
     return {key: request.with_snapshots(copies) for key, request in requests.items()}, hashes
 
@@ -189,7 +193,9 @@ def request_of(variant: Variant, folder: Path, with_pytest: bool) -> Environment
     requirements = []
     for name, package in variant.packages.items():
         if is_git(package.wanted) or is_path(package.wanted):
-            source = SourcePackage(location=package.wanted, name=name, extras=package.extras)
+            source = SourcePackage(
+                location=package.wanted, name=name, extras=package.extras, folder=folder
+            )
             listed.sources.append(source)
         else:
             requirements.append(

@@ -5,7 +5,6 @@ Those are pip's requirements files, conda's `environment.yml`, and the dependenc
 """
 
 import copy
-import hashlib
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -23,7 +22,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from pydantic import Field
 
-from repromatrix.disk.files import read_text, read_toml, table, tables
+from repromatrix.disk.files import read_text, read_toml, stream_digest, table, tables
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.errors import UsageError, suggest
 from repromatrix.matrix.values import is_git, is_path
@@ -146,16 +145,18 @@ class RequirementsFile:
             if not (path.parent / location).exists():
                 raise ValueError(f"'{location}' does not exist. It is relative to this file.")
             location = self._from_folder(path, location)
-        source = SourcePackage(location=location, name=name, extras=tuple(extras))
+        source = SourcePackage(
+            location=location, name=name, extras=tuple(extras), folder=self.folder
+        )
         if hashes:
             self._check_hashes(source, HashedLine(requirement=location, hashes=hashes))
         self.sources.append(source)
         return None
 
     def _check_hashes(self, source: SourcePackage, line: HashedLine) -> None:
-        if source.is_git or source.is_project(self.folder):
+        if source.is_git or source.is_project:
             raise ValueError("a folder or a git URL has no hash to check. Remove the hash.")
-        with source.path(self.folder).open("rb") as file:
+        with source.path.open("rb") as file:
             found = hashes_of(file, {"sha256", *line.algorithms})
         if not line.allows(found):
             raise ValueError(
@@ -181,11 +182,7 @@ def _hashes_in(line: str) -> tuple[str, ...]:
 
 
 def hashes_of(file: IO[bytes], algorithms: Collection[str]) -> dict[str, str]:
-    hashers = {algorithm: hashlib.new(algorithm) for algorithm in algorithms}
-    while block := file.read(1 << 20):
-        for hasher in hashers.values():
-            hasher.update(block)
-    return {algorithm: hasher.hexdigest() for algorithm, hasher in hashers.items()}
+    return {algorithm: stream_digest(file, algorithm) for algorithm in algorithms}
 
 
 def applies(requirement: Requirement, python: str, extra: str = "") -> bool:
@@ -196,7 +193,7 @@ def applies(requirement: Requirement, python: str, extra: str = "") -> bool:
 
 def add_groups(listed: RequirementsFile, groups: Sequence[str]) -> None:
     """Add the groups (PEP 735) of the local projects, or else those of the matrix folder."""
-    folders = [s.path(listed.folder) for s in listed.sources if s.is_project(listed.folder)]
+    folders = [s.path for s in listed.sources if s.is_project]
     documents = {}
     for folder in folders or [listed.folder]:
         if (path := folder / "pyproject.toml").is_file():
@@ -245,8 +242,9 @@ def group_lines(path: Path, project: dict[str, Any], group: str) -> tuple[str, .
 
 
 def _add_own_extras(listed: RequirementsFile, requirement: Requirement, project: Path) -> None:
-    own = [s for s in listed.sources if not s.is_git and s.path(listed.folder) == project]
-    source = own[0] if own else SourcePackage(location=".", name=name_of(requirement))
+    own = [s for s in listed.sources if not s.is_git and s.path == project]
+    unlisted = SourcePackage(location=".", name=name_of(requirement), folder=listed.folder)
+    source = own[0] if own else unlisted
     extras = tuple(sorted({*source.extras, *requirement.extras}))
     listed.sources = [other for other in listed.sources if other != source]
     listed.sources.append(source.model_copy(update={"extras": extras}))

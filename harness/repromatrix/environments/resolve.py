@@ -10,6 +10,7 @@ from dataclasses import replace
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
+from more_itertools import flatten
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -42,9 +43,9 @@ _RUNTIME_LIBRARIES = ("libgcc-ng", "libstdcxx-ng", "libgomp")
 # An old pytest does not start on a new Python, which says nothing about the code under test.
 _TEST_RUNNER = re.compile(r"pytest(-.*)?")
 _USABLE_PYTEST = ">=7"
-# An index does not say when a release was yanked. It is taken to have stood until the next one,
-# if that came this soon.
-_STOOD_AT_MOST = datetime.timedelta(days=31)
+# An index does not say when a release was yanked. If the next release came this soon, we assume
+# that the yanked one could be installed until then.
+_REPLACED_WITHIN = datetime.timedelta(days=31)
 _OUTAGE = re.compile(r"Server Error|429 Client Error|timed out|Connection (aborted|broken)")
 
 
@@ -80,7 +81,7 @@ def relock(
     hashed, relocked = request.hashed_lines(base.python), []
     with conda_prefix(request, base.conda) as prefix:
         for package in packages:
-            uv = _on_its_index(Uv.of(request, prefix), package, index)
+            uv = Uv.of(request, prefix).for_release(package, index)
             relocked.append(_with_listed_files(uv, uv.alone(package.pin), hashed))
     return tuple(relocked)
 
@@ -134,7 +135,7 @@ def _compiles(locked: LockedEnvironment) -> bool:
 
 
 def _conda_notes(request: EnvironmentRequest, locked: LockedEnvironment) -> Iterator[str]:
-    """Say where a stack's key does not reach its conda packages."""
+    """Warn that `resolution` and `without` have no effect on conda packages."""
     asked = sorted(request.conda_names() - {"python", "pip"})
     if asked and request.resolution != "highest":
         yield f"Not taken at an old version, since they are from conda-forge: {list_some(asked)}."
@@ -158,7 +159,7 @@ def _add_packages(
         declared = []
         if request.resolution != "highest":
             for source in request.projects():
-                declared += _declared_by(source, uv, request, Path(scratch), base.python)
+                declared += _declared_by(source, uv, request.as_of, Path(scratch), base.python)
         # Keep the versions that conda installed as dependencies, unless that cannot be resolved.
         keeping = replace(problem, undated=[*problem.undated, *kept]).constrained(*kept.values())
         try:
@@ -168,7 +169,7 @@ def _add_packages(
                 raise
             resolution, index = _resolve_packages(uv, problem, declared, request.cuda)
         packages = [
-            _with_listed_files(_on_its_index(uv, package, index), package, hashed)
+            _with_listed_files(uv.for_release(package, index), package, hashed)
             for package in resolution.packages.values()
             if package.pin != kept.get(package.name)
         ]
@@ -205,7 +206,7 @@ def _problem(
     requirements = list(request.requirements)
     overrides = [line for line in requirements if name_of(line) in request.override]
     for source in request.sources:
-        line = source.requirement(request.folder, scratch, seed.commits)
+        line = source.requirement(scratch, seed.commits)
         requirements.append(line)
         if source.name in request.override:
             overrides.append(line)
@@ -308,10 +309,10 @@ def _has_binary(uv: Uv, problem: ResolverInput, newest: IndexPackage) -> bool:
 
 
 def _declared_by(
-    source: SourcePackage, uv: Uv, request: EnvironmentRequest, scratch: Path, python: str
+    source: SourcePackage, uv: Uv, as_of: str | None, scratch: Path, python: str
 ) -> list[Requirement]:
     """List a local project's requirements, with those of the extras that the stack asks for."""
-    copy = source.copy_into(scratch, request.folder)
+    copy = source.copy_into(scratch)
     project = table(read_toml(copy / "pyproject.toml"), "project")
     if "dependencies" in project and "optional-dependencies" not in project.get("dynamic", ()):
         name, required = project.get("name", ""), project["dependencies"]
@@ -319,7 +320,7 @@ def _declared_by(
         optional = {canonicalize_name(extra): lines for extra, lines in by_extra.items()}
     else:  # only its build can tell
         target = scratch / f"{source.key}-built"
-        uv.install([copy.as_uri()], f"--target={target}", as_of=request.as_of)
+        uv.install([copy.as_uri()], f"--target={target}", as_of=as_of)
         built = PathDistribution(next(target.glob("*.dist-info")))
         name, required, optional = built.name, built.requires or [], {}
 
@@ -367,24 +368,17 @@ def _newest_if_yanked(uv: Uv, name: str, day: str) -> Version | None:
     newest = next((r for r in reversed(releases) if str(r.day) <= day), None)
     if not (newest and newest.yanked):
         return None
-    limit = str(datetime.date.fromisoformat(str(newest.day)) + _STOOD_AT_MOST)
+    limit = str(datetime.date.fromisoformat(str(newest.day)) + _REPLACED_WITHIN)
     was_replaced = any(r.version > newest.version and str(r.day) <= limit for r in releases)
     return newest.version if was_replaced else None
 
 
-def _on_its_index(uv: Uv, package: IndexPackage, index: BuildIndex | None) -> Uv:
-    return uv.only(index) if index and index.serves(package.name, package.version) else uv
-
-
 def _check_sources_first(uv: Uv, hashed: dict[str, list[HashedLine]]) -> None:
     """Refuse a source package with a wrong hash before a resolution runs its setup.py."""
-    requirements = []
-    for lines in hashed.values():
-        requirements += [line.requirement for line in lines]
-    if not requirements:
+    if not hashed:
         return
     try:
-        found = uv.each(requirements)
+        found = uv.each([line.requirement for line in flatten(hashed.values())])
     except UnavailableError:
         return  # the resolution says why, or finds it on a framework's own index
     for package in found.packages.values():

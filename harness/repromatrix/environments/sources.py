@@ -28,13 +28,14 @@ _VERSION_FROM_GIT = re.compile(
 
 
 class SourcePackage(FrozenModel):
-    """A package from a path or a git URL. Its methods take the matrix file's `folder`."""
+    """A package from a path or a git URL."""
 
     location: str  # a git+ URL, or a path from the matrix folder
     name: str | None = None
     extras: tuple[str, ...] = ()
-    # A copy, which stands in for the path.
-    snapshot: Path | None = Field(default=None, exclude=True)
+    # These two are no part of a lock's key.
+    folder: Path = Field(exclude=True)  # the matrix file's
+    snapshot: Path | None = Field(default=None, exclude=True)  # a copy, used in place of the path
 
     @property
     def is_git(self) -> bool:
@@ -44,27 +45,29 @@ class SourcePackage(FrozenModel):
     def key(self) -> str:
         return digest(identity_of(self.location))
 
-    def path(self, folder: Path) -> Path:
-        return self.snapshot or (folder / os.path.expanduser(self.location)).resolve()
+    @property
+    def path(self) -> Path:
+        return self.snapshot or (self.folder / os.path.expanduser(self.location)).resolve()
 
-    def is_project(self, folder: Path) -> bool:
+    @property
+    def is_project(self) -> bool:
         """Whether it is a folder of the user's, and not a git URL or a single file."""
-        return not self.is_git and self.path(folder).is_dir()
+        return not self.is_git and self.path.is_dir()
 
     def repository(self) -> str:
         """Return the git URL without its revision and fragment."""
         return re.sub(r"(://[^/#]*[^@#]*).*", r"\1", self.location, count=1)
 
-    def requirement(self, folder: Path, scratch: Path, commits: Mapping[str, str]) -> str:
+    def requirement(self, scratch: Path, commits: Mapping[str, str]) -> str:
         """Return the line that installs it.
 
         A folder is built from a copy, which leaves the user's folder clean and gives uv nothing
         stale to reuse.
         """
-        if self.is_project(folder):
-            url = self.copy_into(scratch, folder).as_uri()
+        if self.is_project:
+            url = self.copy_into(scratch).as_uri()
         elif not self.is_git:
-            url = self.path(folder).as_uri()
+            url = self.path.as_uri()
         elif self.key in commits:
             _, mark, fragment = self.location.partition("#")
             url = f"{self.repository()}@{commits[self.key]}{mark}{fragment}"
@@ -73,32 +76,32 @@ class SourcePackage(FrozenModel):
         extras = spell_extras(self.extras)
         return f"{self.name}{extras} @ {url}" if self.name else url + extras
 
-    def metadata_digest(self, folder: Path) -> str:
+    def metadata_digest(self) -> str:
         """Changes when the package's requirements may have, which calls for a new resolution."""
-        if not self.is_project(folder):
-            return self.contents_digest(folder)
+        if not self.is_project:
+            return self.contents_digest()
         files: list[Path] = []
         for pattern in _METADATA_FILES:
-            files += self.path(folder).glob(pattern)
+            files += self.path.glob(pattern)
         return digest([file_digest(file) for file in sorted(files) if file.is_file()])
 
-    def contents_digest(self, folder: Path) -> str:
+    def contents_digest(self) -> str:
         if self.is_git:
             return self.key
-        if not self.is_project(folder):
-            return file_digest(self.path(folder))
-        files, checkout = self.file_digests(folder), versioning_checkout(self.path(folder))
+        if not self.is_project:
+            return file_digest(self.path)
+        files, checkout = self.file_digests(), versioning_checkout(self.path)
         return digest([files, checkout.revision()] if checkout else files)
 
-    def file_digests(self, folder: Path) -> dict[str, str]:
-        path = self.path(folder)
+    def file_digests(self) -> dict[str, str]:
+        path = self.path  # resolved once, for many files
         if not path.is_dir():
             return {"": file_digest(path)}
         return {str(file): file_digest(path / file) for file in source_files(path)}
 
-    def copy_into(self, scratch: Path, folder: Path) -> Path:
+    def copy_into(self, scratch: Path) -> Path:
         """Copy it, once. A project keeps its place in its repository if its version needs that."""
-        original, parent = self.path(folder), scratch / self.key
+        original, parent = self.path, scratch / self.key
         parent.mkdir(parents=True, exist_ok=True)
         if not original.is_dir():
             return Path(shutil.copy(original, parent))

@@ -5,6 +5,7 @@ script of ours, the *launcher*, which is then also the `python` of each virtual 
 builds in. So each call of a build backend goes to `backends/source_build.py`.
 """
 
+import contextlib
 import json
 import os
 import platform
@@ -156,10 +157,8 @@ class Uv:
         python = (prefix or base) / "bin/python"
         return cls(python, request.machine, request.option_lines(), request=request, base=base)
 
-    def using(self, index: BuildIndex | None, names: Sequence[str]) -> "Uv":
+    def using(self, index: BuildIndex, names: Sequence[str]) -> "Uv":
         """Also offer the builds of these packages, and no others, from a framework's own index."""
-        if not index:
-            return self
         pages = [f"--find-links {index.url()}{name}/" for name in names]
         return replace(self, options=[*self.options, *pages])
 
@@ -172,18 +171,25 @@ class Uv:
         options = [PRE] if PRE in self.options else []
         return replace(self, options=options, settings={"index": [entry]}, advice=index.advice)
 
+    def for_release(self, package: IndexPackage, index: BuildIndex | None) -> "Uv":
+        """Use the framework's own index if the release's name and version say it is from there."""
+        return self.only(index) if index and index.serves(package.name, package.version) else self
+
     def for_locked(self, package: IndexPackage, index: BuildIndex | None) -> "Uv":
         """Use the index that has a locked release: the framework's own, or the usual ones."""
-        if not (index and package.name in index.names):
-            return self
-        if "+" in package.version or offline.enabled:
-            return self.only(index) if index.serves(package.name, package.version) else self
+        if (
+            not index
+            or package.name not in index.names
+            or "+" in package.version
+            or offline.enabled
+        ):
+            return self.for_release(package, index)
         # Both indexes may have this release, with different hashes. The lock's hash decides.
-        try:
+        with contextlib.suppress(UnavailableError):
             there = self.alone(package.pin, index)
-        except UnavailableError:
-            return self
-        return self.only(index) if set(there.files.values()) & set(package.files.values()) else self
+            if set(there.files.values()) & set(package.files.values()):
+                return self.only(index)
+        return self
 
     def addresses(self) -> list[str]:
         """List the indexes and pages in use, whose credentials a download may need."""
@@ -315,7 +321,7 @@ def _launcher_variables(python: Path, request: EnvironmentRequest, error: Path) 
     settings = {
         "backend": sources.backend_name,
         "python": str(python),
-        "projects": {s.key: str(s.path(request.folder)) for s in request.projects()},
+        "projects": {s.key: str(s.path) for s in request.projects()},
         "offline": offline.enabled,
         "error": str(error),
     }

@@ -61,7 +61,7 @@ def _read(
             wheels.append(wheel)
         for source in request.sources:
             if source.location.endswith(".whl"):
-                wheels.append(wheel_at(source.path(request.folder)))
+                wheels.append(wheel_at(source.path))
     except (ReproMatrixError, OSError) as error:
         problem = f"Its wheels could not be read: {error}"
     progress.done(request.key)
