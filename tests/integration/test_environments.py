@@ -194,6 +194,18 @@ def test_variants_share_files_and_bytecode_and_each_names_its_own_prefix(project
     assert sorted(python for python, _ in inodes) == ["3.11", "3.6"]
 
 
+def test_a_wheels_c_headers_lie_beside_pythons_own(project, index):
+    index.add("green", "1.0", files={"green-1.0.data/headers/green.h": "int x;"})
+    project.scripts(
+        c="""
+        import os, sysconfig
+        assert os.listdir(sysconfig.get_path("include") + "/green") == ["green.h"]
+        """
+    )
+    project.matrix("stacks: {s: {python: [3.6, 3.11], packages: {green: any}}}\n", CASE)
+    assert [outcome(cell) for cell in project.run()] == ["pass", "pass"]
+
+
 def test_a_wheel_that_replaces_anothers_files_does_so_in_no_other_environment(project, index):
     index.add("victim", "1.0", files={"victim.py": "is_whole = True"})
     files = {"victim.py": "is_whole = False", "vandal-1.0.data/data/lib/python3.11/this.py": "1/0"}

@@ -197,6 +197,10 @@ def _link_wheels(spec: EnvironmentSpec, uv: Uv, index: BuildIndex | None) -> Non
     with ThreadPoolExecutor(_WHEELS_AT_ONCE) as pool:
         for folder in pool.map(lambda wheel: _installed_wheel(spec, uv, wheel, index), wheels):
             _link_tree(folder, spec.prefix, set(map(str, folder.glob("bin/*"))))
+            # uv has put C headers where a virtual environment has them. Builds look by Python.h.
+            for headers in folder.glob("include/site/*"):
+                include = next(uv.base.glob("include/python3*"))
+                _link_tree(headers, spec.prefix, (), f"/include/{include.name}")
 
 
 def _installed_wheel(
