@@ -20,7 +20,10 @@ def said():
 
 @pytest.fixture
 def backends(tmp_path, monkeypatch, said):
-    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
+    def no_engine():
+        raise HarnessError("no engine")
+
+    monkeypatch.setattr("repromatrix.backends.docker.engine.connect", no_engine)
     monkeypatch.setattr(sources, "backend_name", "auto")
     return Backends(Reaper("test", tmp_path), said.append)
 
