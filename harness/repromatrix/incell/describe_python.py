@@ -44,17 +44,11 @@ def is_on_path(program: str) -> bool:
     return any(os.path.exists(f"{folder}/{program}") for folder in folders)
 
 
-def system() -> "dict[str, object]":
-    compat = sorted(glob.glob("/usr/local/cuda/compat/libcuda.so.*.*"))
+def glibc() -> str:
     try:
-        glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2]
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2]
     except (ValueError, OSError):  # musl
-        glibc = ""
-    return {
-        "glibc": glibc or None,
-        "has_compiler": is_on_path("gcc") and is_on_path("g++"),
-        "compat_driver": compat[-1].partition(".so.")[2] if compat else None,
-    }
+        return ""
 
 
 def main() -> None:
@@ -79,9 +73,18 @@ def main() -> None:
         stated = re.search(r"^cuda\b[^=]*= *['\"]?(None|\d+\.\d+)", text, re.MULTILINE)
         if stated:
             cuda = stated[1].lower()
-    python = ".".join(map(str, sys.version_info[:3]))
-    about = {"python": python, "packages": packages, "cuda": cuda, **system()}
-    print(json.dumps(dict(about, modules=sorted(modules - {"__pycache__"}), paths=paths)))
+    compat = sorted(glob.glob("/usr/local/cuda/compat/libcuda.so.*.*"))
+    description = {
+        "python": ".".join(map(str, sys.version_info[:3])),
+        "packages": packages,
+        "cuda": cuda,
+        "modules": sorted(modules - {"__pycache__"}),
+        "paths": paths,
+        "glibc": glibc() or None,
+        "has_compiler": is_on_path("gcc") and is_on_path("g++"),
+        "compat_driver": compat[-1].partition(".so.")[2] if compat else None,
+    }
+    print(json.dumps(description))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from . import OUTPUT, append
 
 def gpu_use() -> str:
     """Return `allocated` or `idle` if torch knows, and otherwise `context` or `none`."""
-    said = _ask_torch()
-    if said == "allocated":
-        return said
+    by_torch = _ask_torch()
+    if by_torch == "allocated":
+        return by_torch
     if not _has_context():
         return "none"
     # The harness removes this file once it has measured our GPU memory, while we still hold it.
@@ -25,7 +25,7 @@ def gpu_use() -> str:
     give_up = time.monotonic() + 5
     while os.path.exists(f"{OUTPUT}/{name}") and time.monotonic() < give_up:
         time.sleep(0.01)
-    return said or "context"
+    return by_torch or "context"
 
 
 def _ask_torch() -> str:

@@ -255,7 +255,7 @@ class Command(Child):
     def ended(self, status: int) -> None:
         # A shell gives the status of its last command alone, as in `python train.py | tee log`.
         hides_status = " | " in self.line and "||" not in self.line
-        status = as_signal(status)
+        status = _as_signal(status)
         if self.is_seen or status in _asked_to_end or not (status or hides_status):
             return
         traceback = traceback_left_since(self._raised_before)
@@ -322,14 +322,14 @@ def quoted(line: str) -> str:
     return f"`{text}`" if len(text) <= 80 else f"`{text[:77]}...`"
 
 
-def as_signal(status: int) -> int:
+def _as_signal(status: int) -> int:
     """A shell gives 128 plus the signal that killed its command. Make that negative."""
     return 128 - status if 128 < status < 160 else status
 
 
 def is_cut_short(status: int, traceback: str) -> bool:
     """Whether a command was stopped by its reader, as in `cat log | head`."""
-    return as_signal(status) == -_SIGPIPE or traceback.rstrip().endswith("Broken pipe")
+    return _as_signal(status) == -_SIGPIPE or traceback.rstrip().endswith("Broken pipe")
 
 
 def is_harmless(line: str, status: int) -> bool:

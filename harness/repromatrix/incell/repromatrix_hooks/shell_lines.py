@@ -31,8 +31,7 @@ class ShellError(Exception):
         super().__init__(f"{self.command} exited with status {status}")
 
     def report(self, cell: str) -> None:
-        status = processes.as_signal(self.status)
-        failed_work.report(f"{cell}: {self.command}", status, self.output, "failed-shell-line")
+        failed_work.report(f"{cell}: {self.command}", self.status, self.output, "failed-shell-line")
 
 
 class ShellLine:
