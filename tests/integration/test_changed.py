@@ -67,6 +67,14 @@ def test_a_case_that_reaches_outside_always_runs(project, tmp_path):
     assert reused(project) == [False, False, True]
 
 
+def test_a_cell_whose_repeats_have_other_numbers_always_runs(project):
+    by_chance = "import os; from repromatrix import probe; probe.record('x', os.getpid())"
+    project.scripts(flaky=by_chance, steady=RECORDS, helper="X = 1")
+    project.matrix(HERE, "cases: {flaky: {run: flaky.py}, steady: {run: steady.py}}")
+    assert [cell["status"] for cell in project.run("--repeat", "2", status=1)] == ["flaky", "pass"]
+    assert reused(project, "--repeat", "2", status=1) == [False, True]
+
+
 def test_a_file_edited_while_the_cell_ran(project):
     original = project.write("helper.py", "X = 1")
     project.scripts(case=f"open('{original}', 'w').write('X = 2')")

@@ -260,3 +260,5 @@ def test_a_case_that_fails_when_it_is_simply_run_again_is_flaky(project, tmp_pat
     code = f"assert NEW or open('{tmp_path}/runs').read().count('old') == 1\nprint(0.25 + NEW)"
     counted(project, tmp_path, code)
     assert [cell["status"] for cell in project.run(status=1)] == ["flaky", "pass"]
+    again = project.run("--changed", status=1)
+    assert [bool(cell["reused_from"]) for cell in again] == [False, True]

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from repromatrix.backends import AUTO
+from repromatrix.compare.comparer import Comparer
 from repromatrix.errors import UsageError
 from repromatrix.matrix.load import Matrix
 from repromatrix.matrix.where import select
 from repromatrix.model import Cell, Result, RunOptions, Shard
+from repromatrix.results.merge import merge
 from repromatrix.store.records import read_stored
 from repromatrix.store.runs import Store, StoredRun
 from repromatrix.store.traces import has_whole_traces
@@ -112,8 +114,10 @@ def recent_results(store: Store, cells: Sequence[Cell]) -> dict[str, Result]:
     wanted, found = {cell.id for cell in cells}, {}
     for run_id in itertools.islice(store.recent_runs(), RUNS_SEARCHED):
         run = store.read(run_id)
-        for cell, result in _newest(run).items():
-            if cell in wanted and result.status != "flaky" and _is_whole(store, result):
+        newest = _newest(run)
+        flaky = _flaky_cells(store, run, newest) if wanted & newest.keys() else ()
+        for cell, result in newest.items():
+            if cell in wanted and cell not in flaky and _is_whole(store, result):
                 origin = result.reused_from or run_id
                 found[cell] = result.model_copy(update={"reused_from": origin})
             wanted.discard(cell)
@@ -121,6 +125,18 @@ def recent_results(store: Store, cells: Sequence[Cell]) -> dict[str, Result]:
         if run.damaged or not wanted:
             break
     return found
+
+
+def _flaky_cells(store: Store, run: StoredRun, results: dict[str, Result]) -> set[str]:
+    """A stored pass is flaky too, if comparing shows that its repeats or control runs disagree."""
+    suspects = {cell for cell, result in results.items() if result.repeat > 1 or result.controls}
+    if suspects:
+        plan = merge([run]).plan
+        comparer = Comparer(store.root, plan, results)
+        for cell in plan.cells:
+            if cell.id in suspects and comparer.compare(cell)[0].status != "flaky":
+                suspects.remove(cell.id)
+    return suspects
 
 
 def _newest(run: StoredRun) -> dict[str, Result]:
