@@ -7,6 +7,7 @@ from importlib import metadata
 
 import pytest
 
+from repromatrix.hardware.inventory import inventory
 from support.project import HERE, with_settings
 
 BACKEND = """
@@ -66,6 +67,7 @@ def test_a_warm_run_imports_only_what_it_uses(project):
         imported = set(said.partition("\nimported:")[2].split())
         assert "repromatrix.run.worker" in imported
         assert not imported & SLOW
+        assert "pynvml" not in imported or inventory().driver
 
 
 def test_many_cells_share_the_bytecode_of_our_own_code(project):

@@ -41,7 +41,7 @@ def traces(request, tmp_path_factory):
         if name.startswith("compiled") and request.param == "1.10":
             pytest.skip("torch 1.10 has no torch.compile")
         sides = (output / name / side for side in "10")
-        return [read_trace(keep_trace(side, side / "kept", Redactor(()))) for side in sides]
+        return [read_trace(keep_trace(side, Redactor(()))) for side in sides]
 
     return read
 

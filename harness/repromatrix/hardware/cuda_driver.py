@@ -22,7 +22,7 @@ DEADLINE = 120
 _HELPER = (sys.executable, "-m", "repromatrix.hardware.cuda_driver")
 _DRIVER_LIBRARIES = ("libcuda.so*", "libcudadebugger.so*", "libnvidia-*.so*")
 _BY_BUS = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-_ALL = -1  # as `leave_free`
+ALL = -1  # as `leave_free`: open a CUDA context, and allocate nothing
 _CONTEXT = 1 << 30  # about the most that the helper's own context takes
 
 
@@ -62,26 +62,14 @@ def visible_uuids(variables: dict[str, str] | None = None) -> list[str]:
 
 
 @contextlib.contextmanager
-def reserve_gpu_memory(gpus: Sequence["Gpu"], leave_free: int | None) -> Iterator[bool]:
-    """Hold all but `leave_free` bytes of each GPU. Yields whether there was anything to hold."""
+def holding_memory(gpus: Sequence["Gpu"], leave_free: int | None) -> Iterator[int | None]:
+    """Hold all but `leave_free` bytes of each GPU, in a helper process.
+
+    Yield its id, or None if there was nothing to hold.
+    """
     if leave_free is None or all(gpu.memory <= leave_free for gpu in gpus):
-        yield False
+        yield None
         return
-    with _holding(gpus, leave_free) as helper:
-        yield helper is not None
-
-
-@contextlib.contextmanager
-def empty_context(gpu: "Gpu") -> Iterator[int]:
-    """Yield the id of a process that has a CUDA context on the GPU, and allocates nothing."""
-    with _holding([gpu], _ALL) as helper:
-        assert helper
-        yield helper
-
-
-@contextlib.contextmanager
-def _holding(gpus: Sequence["Gpu"], leave_free: int) -> Iterator[int | None]:
-    """Yield the helper's process id, or None if the GPU has no memory to spare."""
     command = [*_HELPER, str(leave_free)]
     with (
         announced(command),
@@ -132,7 +120,7 @@ def _call(driver: ctypes.CDLL, function: str, *arguments: object) -> None:
 def _hold_surplus(driver: ctypes.CDLL, device: int, leave_free: int) -> None:
     context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
     _call(driver, "cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    if leave_free == _ALL:
+    if leave_free == ALL:
         return
     _call(driver, "cuCtxSetCurrent", context)
     _call(driver, "cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))

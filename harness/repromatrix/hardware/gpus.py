@@ -56,20 +56,6 @@ def _stated_size(name: str) -> int | None:
     return min(map(int, _SIZE.findall(" ".join(_terms(name)))), default=None)
 
 
-def is_model(name: str, wanted: str, memory: int | None = None) -> bool:
-    """Check whether a card is of the `wanted` model. An A100-SXM4-80GB is an A100, not an A10.
-
-    A size that the card's name lacks is checked against its `memory`, or else its model's.
-    """
-    if _has_words(name, _terms(wanted)):
-        return True
-    size = _stated_size(wanted)
-    if size is None or not _has_words(name, _terms(wanted) - {f"{size}gb"}):
-        return False
-    sizes = (memory,) if memory else memory_sizes(name)
-    return bool(sizes) and all(math.isclose(has, size << 30, rel_tol=_RESERVED) for has in sizes)
-
-
 def parse_capability(text: str) -> int | None:
     found = re.fullmatch(r"sm_?(\d{2,3})|(\d{1,2})\.(\d)", text.strip().lower())
     return int("".join(filter(None, found.groups()))) if found else None
@@ -139,14 +125,24 @@ def usual_host(name: str) -> str:
 def matches(
     wanted: str, name: str | None, capability: int | None = None, memory: int | None = None
 ) -> bool:
-    """Whether a GPU is the wanted one. A `name` of None is the CPU."""
-    if wanted.lower() == "none" or name is None:
-        return wanted.lower() == "none" and name is None
-    if wanted.lower() == "any":
-        return True
+    """Whether a GPU is the wanted one. An A100-SXM4-80GB is an A100, not an A10. None is the CPU.
+
+    A size that the card's name lacks is checked against its `memory`, or else its model's.
+    """
+    wanted = wanted.lower()
+    if name is None:
+        return wanted == "none"
+    if wanted in ("any", "none"):
+        return wanted == "any"
     if (number := parse_capability(wanted)) is not None:
         return number == (capability or capability_of(name))
-    return is_model(name, wanted, memory)
+    if _has_words(name, _terms(wanted)):
+        return True
+    size = _stated_size(wanted)
+    if size is None or not _has_words(name, _terms(wanted) - {f"{size}gb"}):
+        return False
+    sizes = (memory,) if memory else memory_sizes(name)
+    return bool(sizes) and all(math.isclose(has, size << 30, rel_tol=_RESERVED) for has in sizes)
 
 
 def slug(name: str) -> str:

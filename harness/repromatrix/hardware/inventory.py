@@ -1,6 +1,7 @@
 """This host's GPUs and driver, which targets they serve, and leases on them."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import random
@@ -12,13 +13,11 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import pynvml
 from more_itertools import map_reduce
 
 from repromatrix.disk.filelock import try_lock
 from repromatrix.errors import HarnessError, NoMatchingHostError
 from repromatrix.hardware import cuda_driver, gpus, nvml
-from repromatrix.hardware.nvml import call_with_deadline
 from repromatrix.model import Cell, Gpu, Plan, Target
 from repromatrix.util.versions import satisfies
 
@@ -81,7 +80,7 @@ class Inventory:
 @cache
 def inventory() -> Inventory:
     try:
-        return _visible(call_with_deadline(_ask_nvml))
+        return _visible(nvml.call_with_deadline(_ask_nvml))
     except TimeoutError as error:
         return Inventory(fault=f"{error}. Check the driver with nvidia-smi.")
 
@@ -107,40 +106,48 @@ def require_runnable(plan: Plan, cell: Cell) -> None:
 
 
 def _ask_nvml() -> Inventory:
+    if os.name == "posix":
+        try:
+            ctypes.CDLL("libnvidia-ml.so.1")
+        except OSError:
+            return Inventory()
+    import pynvml  # slow to import, and of no use without that library
+
     try:
         pynvml.nvmlInit()
         driver, count = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError_LibraryNotFound:
+        return Inventory()
+    except pynvml.NVMLError_DriverNotLoaded:
+        return Inventory(absence=Absence("this host has no NVIDIA driver loaded"))
     except pynvml.NVMLError as error:
-        if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-            return Inventory()
-        if error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED:
-            return Inventory(absence=Absence("this host has no NVIDIA driver loaded"))
         return Inventory(fault=f"The NVIDIA driver is broken: {error}. Reload it, or reboot.")
     found, fault, absence = [], None, _NO_CARD
     for index in range(count):
         try:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            if _is_in_mig_mode(handle):
-                absence = Absence(
-                    "this host's GPUs are in MIG mode, which is not supported",
-                    "Use a GPU that is not in MIG mode.",
-                )
-            else:
-                found.append(_describe(handle))
+            gpu = _describe(pynvml.nvmlDeviceGetHandleByIndex(index))
+        except pynvml.NVMLError_NoPermission:  # a scheduler gave it to another job
+            continue
         except pynvml.NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_NO_PERMISSION:  # a scheduler gave it to another job
-                fault = f"GPU {index} does not answer: {error}. Check it with nvidia-smi."
+            fault = f"GPU {index} does not answer: {error}. Check it with nvidia-smi."
+            continue
+        if gpu:
+            found.append(gpu)
+        else:
+            absence = Absence(
+                "this host's GPUs are in MIG mode, which is not supported",
+                "Use a GPU that is not in MIG mode.",
+            )
     return Inventory(tuple(found), driver, absence, fault, count - len(found))
 
 
-def _is_in_mig_mode(handle: object) -> bool:
-    try:
-        return bool(pynvml.nvmlDeviceGetMigMode(handle)[0])
-    except pynvml.NVMLError:
-        return False  # this GPU does not support MIG
+def _describe(handle: object) -> Gpu | None:
+    """Return None for a GPU in MIG mode."""
+    import pynvml
 
-
-def _describe(handle: object) -> Gpu:
+    with contextlib.suppress(pynvml.NVMLError):  # most GPUs have no such mode
+        if pynvml.nvmlDeviceGetMigMode(handle)[0]:
+            return None
     try:
         major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
         capability = major * 10 + minor

@@ -1,29 +1,38 @@
-"""Asking NVML about a GPU, with a deadline. A GPU that has failed takes no more cells."""
+"""Watching leased GPUs through NVML: whether each is fit for a cell, and what the cell does on it.
+
+A GPU that has failed takes no more cells. pynvml is slow to import, so it waits until it is used.
+"""
 
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from concurrent import futures
-from typing import TypeVar
-
-import pynvml
+from typing import Any, TypeVar
 
 from repromatrix.errors import HarnessError
+from repromatrix.hardware.cuda_driver import ALL, holding_memory
 from repromatrix.model import Gpu
 from repromatrix.util.units import format_size
 
 GRACE = 10  # seconds for the last cell's memory to come back
 DEADLINE = 30
+# Less than any CUDA context takes, and more than an idle GPU's figure drifts.
+_SIGN_OF_USE = 32 << 20
+# Starting torch loads some kernels. Beyond this, another library may have been at work.
+_TORCH_KERNELS = 256 << 20
 
 _failed: dict[str, str] = {}
 _occupied: set[str] = set()
+_bare_contexts: dict[Gpu, int] = {}
 
 T = TypeVar("T")
 
 
-def query(gpu: Gpu, call: Callable[[object], T]) -> T:
+def _query(gpu: Gpu, call: Callable[[object], T]) -> T:
     """Call an NVML function with the GPU's handle. Raise HarnessError if the GPU has failed."""
+    import pynvml
+
     if gpu.uuid not in _failed:
         try:
             return call_with_deadline(lambda: call(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)))
@@ -32,12 +41,10 @@ def query(gpu: Gpu, call: Callable[[object], T]) -> T:
     raise HarnessError(_failed[gpu.uuid])
 
 
-def used_memory(gpu: Gpu) -> int | None:
+def _used_memory(handle: object) -> int | None:
     """Return the bytes in use, or None for a GPU that shares the host's memory."""
-    return query(gpu, _used)
+    import pynvml
 
-
-def _used(handle: object) -> int | None:
     # The second version, from driver 510, leaves out what the driver reserves.
     with contextlib.suppress(pynvml.NVMLError):
         return int(pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used)
@@ -52,7 +59,7 @@ def find_problem(gpu: Gpu) -> str | None:
     allowed = max(1 << 30, gpu.memory // 10)
     give_up = time.monotonic() + (0 if gpu.uuid in _occupied else GRACE)
     try:
-        while (used := used_memory(gpu) or 0) > allowed:
+        while (used := _query(gpu, _used_memory) or 0) > allowed:
             if time.monotonic() >= give_up:
                 _occupied.add(gpu.uuid)
                 return (
@@ -80,3 +87,79 @@ def call_with_deadline(call: Callable[[], T]) -> T:
     with contextlib.suppress(futures.TimeoutError):
         return future.result(DEADLINE)
     raise TimeoutError(f"NVML gave no answer in {DEADLINE} s")
+
+
+class GpuMonitor:
+    """Samples a cell's GPUs while it runs, for its peak memory and for signs of use."""
+
+    def __init__(self, gpus: Sequence[Gpu]) -> None:
+        self._peak_of_ours: int | None = None
+        self._peak_of_device = 0
+        self._seen = False
+        self._idle = {gpu: _query(gpu, _used_memory) for gpu in gpus}
+
+    def sample(self, pids: Collection[int | None]) -> None:
+        for gpu, idle in self._idle.items():
+            rise = (_query(gpu, _used_memory) or 0) - (idle or 0)
+            self._peak_of_device = max(self._peak_of_device, rise)
+            running = _query(gpu, _processes)
+            ours = [process.usedGpuMemory for process in running if process.pid in pids]
+            self._seen |= bool(ours)
+            if ours and None not in ours:
+                self._peak_of_ours = max(self._peak_of_ours or 0, sum(ours))
+
+    @property
+    def peak(self) -> int | None:
+        """Bytes on the fullest GPU: the cell's own, or the whole rise where NVML hides pids."""
+        if self._peak_of_ours is None and None not in self._idle.values():
+            return self._peak_of_device
+        return self._peak_of_ours
+
+    def evidence(self, reports: Collection[str]) -> tuple[bool | None, str]:
+        """Say whether the cell used a GPU, and what shows it. None means that it is not known.
+
+        `reports` has a word from each Python that exited; see `repromatrix_hooks/at_exit.py`.
+        """
+        if "allocated" in reports:
+            return True, "torch allocated memory on the GPU"
+        if not (self._seen or set(reports) - {"none"}):
+            if self._peak_of_device < _SIGN_OF_USE and reports:
+                return False, "it had no CUDA context, and its GPU's memory never rose"
+            if self._peak_of_device < _SIGN_OF_USE:
+                return None, "no sample saw it on the GPU, and it ran no Python that could tell"
+            if reports:
+                return None, "the GPU's memory rose, but perhaps for another program"
+        if self.peak is None or (bare := self._bare_context()) is None:
+            return None, "it opened a CUDA context, but its GPU memory could not be measured"
+        if (extra := self.peak - bare) <= 0:
+            return False, (
+                "it opened a CUDA context, but no sample showed more memory than an empty context "
+                "takes. Work that freed all its memory between two samples would look the same"
+            )
+        more = f"it held {format_size(extra)} more than an empty CUDA context takes"
+        if "idle" not in reports or "context" in reports:
+            return True, more
+        if extra < _TORCH_KERNELS:
+            return False, "torch opened a CUDA context, but never allocated memory on the GPU"
+        return None, f"torch allocated nothing on the GPU, but {more}, perhaps for its kernels"
+
+    def _bare_context(self) -> int | None:
+        """Measure a process that only opens a context, on the same GPU and in the same way."""
+        gpu = next(iter(self._idle))
+        if gpu not in _bare_contexts:
+            monitor = GpuMonitor([gpu])
+            with contextlib.suppress(HarnessError), holding_memory([gpu], ALL) as pid:
+                monitor.sample([pid])
+                if monitor.peak:
+                    _bare_contexts[gpu] = monitor.peak
+        return _bare_contexts.get(gpu)
+
+
+def _processes(handle: object) -> list[Any]:
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError):
+        return list(pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle))
+    with contextlib.suppress(pynvml.NVMLError):  # before driver 510
+        return list(pynvml.nvmlDeviceGetComputeRunningProcesses_v2(handle))
+    return []  # some containers and virtual GPUs list no processes

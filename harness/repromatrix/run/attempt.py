@@ -16,7 +16,7 @@ from typing import Any
 from repromatrix.backends.base import Launch, Process
 from repromatrix.backends.processes import ProcessTree
 from repromatrix.errors import HarnessError
-from repromatrix.hardware.gpu_monitor import GpuMonitor
+from repromatrix.hardware.nvml import GpuMonitor
 from repromatrix.model import Case, Gpu
 from repromatrix.run.launch import PreparedEnvironment
 from repromatrix.run.outputs import Log, Outputs, Portable

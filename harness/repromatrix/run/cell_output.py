@@ -154,10 +154,11 @@ def whole_log(repeats: Sequence[Outcome], redact: Redactor) -> bytes:
     return redact(log).encode()
 
 
-def keep_records(repeat: Outcome, destination: Path, redact: Redactor) -> Path:
+def keep_records(repeat: Outcome, redact: Redactor) -> Path:
     """Move the records out of the cell's folder, which is about to be removed."""
     from repromatrix.store.series import append_text, redact_records  # NumPy is slow to import
 
+    destination = repeat.seen.output.parent.with_suffix(".records")
     if not repeat.records.series:  # other repeats have some, and each keeps its place
         with destination.open("wb") as file:
             append_text(file, "stdout", "stdout", "numbers", "")
@@ -171,9 +172,9 @@ def keep_records(repeat: Outcome, destination: Path, redact: Redactor) -> Path:
     return destination
 
 
-def keep_trace(output: Path, destination: Path, redact: Redactor) -> Path:
+def keep_trace(output: Path, redact: Redactor) -> Path:
     """Gather what a cell's Pythons traced. If that is nothing, the file says why."""
-    hide = cache(redact)
+    destination, hide = output.parent.with_suffix(".trace"), cache(redact)
     with gzip.open(destination, "wt", compresslevel=1) as file:
         for entry in _trace_entries(output):
             if "call" in entry:

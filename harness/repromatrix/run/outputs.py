@@ -20,7 +20,7 @@ from repromatrix.disk.files import file_digest
 from repromatrix.model import STREAMS, Case, Gpu
 from repromatrix.run.spec import pytest_position
 
-LOG_LIMIT = 64 << 20
+_HALF_A_LOG = (32 << 20) - 100  # with the note between its halves, a log stays under 64 MiB
 LARGEST_TEXT = 64 << 20
 _LONGEST_LINE = 1 << 16
 _VERSION = re.compile(r"(?<![\d.])(\d+\.\d+\.\d+(?:\.?[a-z]+\d+)?)(?:\+[\w.]+)?(?!\.?\d)")
@@ -88,6 +88,8 @@ class Outputs:
             if not self._is_default and (stream.is_cut or not text.strip()):
                 amount = "too much to compare" if stream.is_cut else "nothing"
                 return f"exited 0, and printed {amount} to {name}"
+            if not text:
+                continue
             if stream.is_cut:
                 self.doubts.append(f"the middle of {name} was left out, since it is so long")
             text = self._portable.stream(text, self._output)
@@ -168,8 +170,7 @@ def _files_in(path: Path) -> Iterator[Path]:
 class Log:
     """Collects what a cell prints, and past the limit keeps only its head and its tail."""
 
-    def __init__(self, limit: int = LOG_LIMIT) -> None:
-        self._half = limit // 2 - 100
+    def __init__(self) -> None:
         self._head = bytearray()
         self._tail = bytearray()
         self._size = 0  # of all that was written
@@ -180,15 +181,15 @@ class Log:
         chunk = self._unfinished[is_stdout] + chunk
         end = len(chunk) if len(chunk) > _LONGEST_LINE else chunk.rfind(b"\n") + 1
         lines, self._unfinished[is_stdout] = chunk[:end], chunk[end:]
-        room = self._half - len(self._head)
+        room = _HALF_A_LOG - len(self._head)
         self._head += lines[:room]
         self._tail += lines[room:]
-        del self._tail[: -self._half]
+        del self._tail[:-_HALF_A_LOG]
         self._size += end
 
     @property
     def is_cut(self) -> bool:
-        return self._size > 2 * self._half
+        return self._size > 2 * _HALF_A_LOG
 
     def text(self) -> str:
         head, tail = bytes(self._head), bytes(self._tail)

@@ -26,7 +26,7 @@ from repromatrix.environments.request import requests_of
 from repromatrix.errors import HarnessError, NoMatchingHostError, UsageError
 from repromatrix.hardware.inventory import Inventory, inventory
 from repromatrix.matrix.load import Matrix
-from repromatrix.model import Gpu, Target, Variant
+from repromatrix.model import Gpu, Target
 from repromatrix.run.cell_output import CellOutput
 from repromatrix.run.resume import Assignment
 from repromatrix.run.scheduler import Deliver, Executor
@@ -70,7 +70,7 @@ def on_cluster(
         yield executor
 
 
-class RayExecutor:
+class RayExecutor(Executor):
     """Runs cells on the nodes of a Ray cluster. Each cell has a thread here that waits for it."""
 
     def __init__(self, archive: Path, jobs: int | None, progress: Progress) -> None:
@@ -85,27 +85,18 @@ class RayExecutor:
 
     def gpus_for(self, target: Target, needed: int) -> Sequence[Gpu]:
         gpus: list[Gpu] = []
-        refusals, matches = {}, False
+        refusals = {}
         for node in self._nodes:
             its_gpus, refusal = node.serve(target, needed)
             gpus += its_gpus
-            if refusal:
-                refusals[refusal] = f"{node.name}: {refusal}"  # one node for each reason
-            else:
-                matches = True
-        if matches:
+            refusals[refusal] = f"{node.name}: {refusal}"  # one node for each reason
+        if None in refusals:  # a node serves it
             return gpus
         for node in self._nodes:
             if node.inventory.fault:  # it might have matched, so this is our failure
                 raise HarnessError(f"{node.name}: {node.inventory.fault}")
         reasons = first_few(list(refusals.values()), 3)
         raise NoMatchingHostError(f"no node matches ({'; '.join(reasons)})")
-
-    def choose_backend(self, asked: str, variant: Variant) -> str:
-        return asked  # each node settles `auto` for itself
-
-    def inputs(self, spec: CellSpec, held: object) -> None:
-        """They depend on the node."""
 
     def submit(self, specs: Sequence[CellSpec], deliver: Deliver, held: object) -> None:
         threads = sum((self._jobs or node.cpus) + len(node.inventory.gpus) for node in self._nodes)
@@ -202,8 +193,8 @@ class Node:
 
     def task(self, function: Any) -> Any:
         # A process for each call, because the inventory follows the GPUs that Ray assigns.
-        options = {"max_calls": 1, "max_retries": 0, "num_cpus": 0}
-        return ray.remote(**options, scheduling_strategy=self._here)(function)
+        remote = ray.remote(max_calls=1, max_retries=0, num_cpus=0, scheduling_strategy=self._here)
+        return remote(function)
 
     def await_inventory(self) -> str:
         """Return a few words on what the node has."""

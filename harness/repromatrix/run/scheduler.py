@@ -53,10 +53,12 @@ class Executor(Protocol):
         """Return the GPUs that can serve the target. Raises NoMatchingHostError."""
 
     def choose_backend(self, asked: str, variant: Variant) -> str:
-        """Resolve `auto` to a backend, if that is possible before the cell's host is known."""
+        """Resolve `auto` to a backend, unless that is left to the cell's host."""
+        return asked
 
     def inputs(self, spec: CellSpec, held: ExitStack) -> str | None:
         """Return the `Result.inputs` that the cell would get, if its host is known."""
+        return None
 
     def submit(self, specs: Sequence[CellSpec], deliver: Deliver, held: ExitStack) -> None:
         """Start cells that share an environment, and later deliver an output for each."""
@@ -181,12 +183,10 @@ class Scheduler:
 
     def _start(self, cells: list[Cell]) -> None:
         """Lock the cells' one environment, and run those that have no result to reuse."""
+        key, asked = cells[0].variant, self._options.backend
         with ExitStack() as held:
             try:
-                key = cells[0].variant
-                backend = self._executor.choose_backend(
-                    self._options.backend, self._plan.variants[key]
-                )
+                backend = self._executor.choose_backend(asked, self._plan.variants[key])
                 environment = environment_spec(self._lock, self._requests.get(key), self._progress)
                 if environment:
                     self._store.add_lock(self._run, environment.locked)

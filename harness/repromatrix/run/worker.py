@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from repromatrix.backends import Reaper
@@ -24,7 +25,7 @@ from repromatrix.environments.lock import require_glibc
 from repromatrix.environments.request import describe
 from repromatrix.errors import HarnessError, UsageError
 from repromatrix.hardware import nvml
-from repromatrix.hardware.cuda_driver import reserve_gpu_memory
+from repromatrix.hardware.cuda_driver import holding_memory
 from repromatrix.hardware.inventory import cpu_model, gpus_for, inventory, lease
 from repromatrix.model import Gpu, Observed, Result
 from repromatrix.packages.frameworks import cuda_in_name, cuda_runtimes
@@ -79,7 +80,7 @@ class _Context:
     environment: PreparedEnvironment
     gpus: Sequence[Gpu]
     setup: Setup
-    scratch: Path
+    cleanup: contextlib.ExitStack  # closed once the cell has its result
 
 
 class Worker:
@@ -103,21 +104,21 @@ class Worker:
 
         Whatever keeps the cell from running is returned as its `error` or `unavailable`.
         """
-        scratch = self.scratch / secrets.token_hex(4)
         try:
-            scratch.mkdir()
-            with self.prepared(spec) as environment, self._leased_gpus(spec) as gpus:
+            with (
+                contextlib.ExitStack() as cleanup,
+                self.prepared(spec) as environment,
+                self._leased_gpus(spec) as gpus,
+            ):
                 files = self._shared_copies.protected(spec.files, environment.backend)
                 spec = replace(spec, files=files)
-                context = _Context(
-                    environment, gpus, _setup(spec, environment.runtime, gpus), scratch
-                )
+                setup = _setup(spec, environment.runtime, gpus)
+                context = _Context(environment, gpus, setup, cleanup)
                 if spec.interactive:
                     return self._open_shell(spec, context)
                 if spec.simulated:
-                    output = simulation.Simulator(
-                        spec, context.setup, lambda variation: self._attempt(variation, context)
-                    ).output()
+                    attempt = partial(self._attempt, context=context)
+                    output = simulation.Simulator(spec, setup, attempt).output()
                 else:
                     output = self._measure(spec, context)
                 return self._with_provenance(spec, environment, output)
@@ -125,7 +126,6 @@ class Worker:
             return CellOutput.of_error(spec.cell_id, error, spec.redact)
         finally:
             self._progress.done(spec.cell_id)
-            remove_tree(scratch)
 
     @contextlib.contextmanager
     def prepared(self, spec: CellSpec) -> Iterator[PreparedEnvironment]:
@@ -188,7 +188,7 @@ class Worker:
 
     def _measure(self, spec: CellSpec, context: _Context) -> CellOutput:
         started, redact, runtime = now(), spec.redact, context.environment.runtime
-        with reserve_gpu_memory(context.gpus, spec.case.gpu_memory) as emulated:
+        with holding_memory(context.gpus, spec.case.gpu_memory) as holder:
             repeats = [self._attempt(spec.for_repeat(n), context) for n in range(spec.repeat)]
         result = combine(spec, repeats)
         for gpu in context.gpus:
@@ -198,12 +198,11 @@ class Worker:
 
         has_records = any(repeat.records.series for repeat in repeats)
         records, traces = [], []
-        for number, repeat in enumerate(repeats):
-            stem = f"{context.scratch}.{number}"  # beside the folder, which is about to be removed
+        for repeat in repeats:
             if has_records:
-                records.append(keep_records(repeat, Path(f"{stem}.records"), redact))
+                records.append(keep_records(repeat, redact))
             if spec.case.trace:
-                traces.append(keep_trace(repeat.seen.output, Path(f"{stem}.trace"), redact))
+                traces.append(keep_trace(repeat.seen.output, redact))
         notes = list(result.notes)
         if traces:
             notes += trace_notes(spec.case.name, traces[0])
@@ -223,7 +222,7 @@ class Worker:
             # Those of the first Python to exit, since a launcher outlives its workers.
             settings=next(first.entries("settings"), {}),
         )
-        changes = {"notes": notes, "observed": observed, "emulated": emulated}
+        changes = {"notes": notes, "observed": observed, "emulated": bool(holder)}
         if spec.variant.image:
             changes["image_id"] = (runtime.image_id or "")[:19]
         log = whole_log(repeats, redact)
@@ -264,27 +263,27 @@ class Worker:
             if spec.simulated:
                 simulation.note_gpu_use(seen, spec.simulated)
             seen.wrote_to_copies = write_times(launch.folder, copied) != before
-            remove_tree(launch.folder)
+            remove_tree(launch.folder)  # at once, since the next attempt may need the room
             return Outcome(spec, seen, context.setup)
 
         return run_with_copies_if_needed(run_once, spec.files, context.environment.backend)
 
     def _launch(self, spec: CellSpec, context: _Context, copied: list[str]) -> Launch:
-        number = len(os.listdir(context.scratch))  # each attempt has a folder
-        owner = f"{self._owner}-{context.scratch.name}-{number}."
-        folder = context.scratch / str(number)
+        folder = self.scratch / secrets.token_hex(4)  # each attempt has its own
+        context.cleanup.callback(remove_tree, folder)
+        owner = f"{self._owner}-{folder.name}."
         return prepare_launch(spec, context.environment, context.gpus, folder, owner, copied)
 
     def _open_shell(self, spec: CellSpec, context: _Context) -> CellOutput:
         launch = self._launch(spec, context, [])
-        with reserve_gpu_memory(context.gpus, spec.case.gpu_memory), announced(launch.command):
+        with holding_memory(context.gpus, spec.case.gpu_memory), announced(launch.command):
             self._progress.hand_over_terminal(case_command(spec.case, spec.files.folder)[0])
             status = context.environment.backend.interact(context.environment.runtime, launch)
         return CellOutput(Result(cell=spec.cell_id, status="not-run"), exit_status=status)
 
 
 def _watched(prepared: PreparedEnvironment, spec: CellSpec) -> PreparedEnvironment:
-    """A built prefix and an image never change, but a Python of this host may."""
+    """Have cells notice if the packages of an existing interpreter change during the run."""
     runtime, ignored = prepared.runtime, spec.files.ignored
     everything = [runtime.python, *runtime.installed.paths]
     # If the matrix folder is installed as editable, only its code is read in place.

@@ -3,7 +3,6 @@
 import platform
 import tempfile
 from functools import cache
-from importlib import resources
 from pathlib import Path
 
 from repromatrix.disk.filelock import wait_for_lock
@@ -14,7 +13,7 @@ from repromatrix.packages import offline
 from repromatrix.util.progress import Progress
 from repromatrix.util.verbose import run_command
 
-_SOURCES = Path(str(resources.files("repromatrix.simulator"))) / "c"
+_SOURCES = Path(__file__).with_name("c")
 _FLAGS = (
     *("-std=gnu11", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"),
     *("-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"),
