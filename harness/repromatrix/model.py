@@ -315,6 +315,7 @@ class Control(FrozenModel):
 
     speed: int  # of its clock; with 1, the clock was left alone
     records: str | None = None  # None if the run failed
+    log: str | None = None  # kept only if it failed, and only with the run that stored it
     record_bytes: int = 0
 
 

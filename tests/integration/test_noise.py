@@ -259,6 +259,8 @@ def test_bisect_is_not_misled_by_timings_or_wobble(project, index):
 def test_a_case_that_fails_when_it_is_simply_run_again_is_flaky(project, tmp_path):
     code = f"assert NEW or open('{tmp_path}/runs').read().count('old') == 1\nprint(0.25 + NEW)"
     counted(project, tmp_path, code)
-    assert [cell["status"] for cell in project.run(status=1)] == ["flaky", "pass"]
+    cells = project.run(status=1)
+    assert [cell["status"] for cell in cells] == ["flaky", "pass"]
+    assert "AssertionError" in project.log(cells[0])
     again = project.run("--changed", status=1)
     assert [bool(cell["reused_from"]) for cell in again] == [False, True]

@@ -295,14 +295,15 @@ def _flaky_if_mixed(result: Result, each: list[Divergence]) -> Result:
 
 def _flaky_if_control_failed(result: Result) -> Result:
     """A control run that fails with the real clock means flaky. With a fast one, it may fail."""
-    failed = any(run.speed == PLAIN and not run.records for run in result.controls)
+    failed = [run for run in result.controls if run.speed == PLAIN and not run.records]
     if not failed or result.status != "pass":
         return result
     evidence = (
         "it passed, but then failed, hung or printed nothing in a control run with the real "
         "clock. Run it with --repeat 5 to see how"
     )
-    return result.model_copy(update={"status": "flaky", "evidence": evidence})
+    log = failed[0].log or result.log  # as with repeats, the failure is what is shown
+    return result.model_copy(update={"status": "flaky", "evidence": evidence, "log": log})
 
 
 def _with_nan(result: Result, line: str, in_every_repeat: bool) -> Result:

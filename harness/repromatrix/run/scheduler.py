@@ -126,7 +126,7 @@ class Scheduler:
         with self._store.writing(self._run), ExitStack() as ending:
             ending.callback(self._writer.shutdown)  # which stores the cells that have finished
             ending.callback(self._builders.shutdown, wait=False, cancel_futures=True)
-            # The shard comes first, so that an interruption shows.
+            # The plan is stored first, so that an interrupted run shows its unfinished cells.
             self._store.add_shard(self._run, self._shard(command))
             if self._plan.releases:
                 self._lock.update(releases=self._plan.releases)
@@ -240,7 +240,7 @@ class Scheduler:
             self._progress.say(f"{result.outcome}: {spec.label}")
             records = output.records[0] if result.status == "pass" and output.records else None
             results[cell] = self._store.add_control(
-                self._run, results[cell], spec.clock_speed, records
+                self._run, results[cell], spec.clock_speed, records, output.log or b""
             )
 
         while speeds := Comparer(self._store.root, merged.plan, results).wanted_controls(runnable):

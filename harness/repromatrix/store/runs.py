@@ -126,12 +126,18 @@ class Store:
                     path.unlink()
             raise
 
-    def add_control(self, run: str, result: Result, speed: int, records: Path | None) -> Result:
+    def add_control(
+        self, run: str, result: Result, speed: int, records: Path | None, log: bytes
+    ) -> Result:
         """Store a result again, with one more control run. The newer file counts."""
-        stem, control = _unique_stem(result), Control(speed=speed)
+        stem = _unique_stem(result)
         if records:
             (name,), (size,) = self._move_in([records], f"runs/{run}/records/{stem}", "bin")
             control = Control(speed=speed, records=name, record_bytes=size)
+        else:
+            name = f"runs/{run}/logs/{stem}.log"
+            _write_log(self.root / name, log)
+            control = Control(speed=speed, log=name)
         return self._add_changed(run, stem, result, {"controls": (*result.controls, control)})
 
     def _add_changed(self, run: str, stem: str, result: Result, changes: dict[str, Any]) -> Result:
