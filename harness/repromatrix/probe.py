@@ -56,7 +56,7 @@ def record(name: str, value: "Any", finite: bool = True) -> None:
         return
     rank, writer = _rank(), _writer()
     if writer.endswith(".main"):
-        # Each member is a series of its own, which does not say at which steps it was there.
+        # Each key of a dict is stored as its own series, so note the steps where the keys change.
         members = sorted(part.name for part in found)
         step, before = _last_step.get(str(name), (-1, members))
         _last_step[str(name)] = step + 1, members
@@ -102,7 +102,7 @@ def count_gpu_bytes(
 
 
 def _read(copy_to_host: "Callable[[], Any]") -> "Any":
-    """A simulated card's values are made up, but those that we read cannot mislead the script."""
+    """Tell the simulator that this read is ours, so that it does not count as the script's."""
     if "REPROMATRIX_SIMULATED" not in os.environ:
         return copy_to_host()
     import ctypes

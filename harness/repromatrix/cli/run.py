@@ -164,7 +164,10 @@ def _open_matrix(file: Path, options: RunOptions) -> tuple[Matrix, LockFile]:
 
 
 def _sandbox(matrix: Matrix, assignment: Assignment, asked: set[str]) -> None:
-    """A resumed run keeps what `auto` chose, and that choice is not the user's consent."""
+    """Run untrusted code in a container, unless the user typed `--backend local`.
+
+    A resumed run may have `local` only because `auto` chose it, so `asked` has what was typed.
+    """
     options = assignment.options
     backend = options.backend if options.backend in asked else AUTO
     backend = backend_for_cells(backend, matrix, assignment.cells)

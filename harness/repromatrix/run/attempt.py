@@ -28,7 +28,7 @@ _SLOW_POLL = 0.25
 
 @dataclass
 class Attempt:
-    """What was seen of one run of a cell's command."""
+    """What the harness observed of one run of a cell's command. `Outcome` judges it."""
 
     output: Path  # the folder in which its Pythons leave files for us
     status: int = -signal.SIGKILL  # unless it ends by itself
@@ -43,7 +43,7 @@ class Attempt:
     gpu_used: bool | None = False
     gpu_evidence: str | None = None
     missing_output: str | None = None  # says which of the case's `outputs` it did not produce
-    output_doubts: Sequence[str] = ()
+    output_doubts: Sequence[str] = ()  # why its outputs can only partly be compared
     wrote_to_copies: bool = False  # of the large files, which it usually gets as links
 
     def read(self, name: str) -> str:

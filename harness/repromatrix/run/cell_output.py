@@ -74,7 +74,7 @@ def combine(spec: CellSpec, repeats: Sequence[Outcome]) -> Result:
         fields = {"status": "fail", **dict(_redacted(shown.failure, redact))}
         fields["also"] = _other_failures(shown.failure.evidence, failures, redact)
     else:
-        fields = {"status": "pass", "notes": tuple(map(redact, _doubts(spec, shown)))}
+        fields = {"status": "pass", "notes": tuple(map(redact, _caveats(spec, shown)))}
     if len(set(map(_must_agree, repeats))) > 1:
         why = fields.get("evidence") or "they did not all run the same tests, or did not all record"
         fields["evidence"] = f"{len(repeats)} repeats disagree ({', '.join(causes)}): {why}"
@@ -134,7 +134,7 @@ def _metrics(shown: Outcome, repeats: Sequence[Outcome], redact: Redactor) -> di
     return metrics
 
 
-def _doubts(spec: CellSpec, passed: Outcome) -> Iterator[str]:
+def _caveats(spec: CellSpec, passed: Outcome) -> Iterator[str]:
     if passed.seen.gpu_used is None:
         yield f"it is not known whether a cell used its GPU: {passed.seen.gpu_evidence}."
     for doubt in passed.seen.output_doubts[:3]:

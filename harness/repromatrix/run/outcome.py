@@ -159,7 +159,7 @@ class Outcome:
             status, what, output = 0, "a thread or a process", "an error that was not recorded"
 
         if killer := _signal_of(status):
-            # Its last words are in the log, where any exception is that of another process.
+            # What it printed last is in the shared log. An exception there is another process's.
             failure = classify(output or self.seen.log, self._setup).failure()
             if failure.exception or failure.cause in ("unknown", "crash"):
                 return _prefixed(f"{what} was ", self._killed(None, killer))

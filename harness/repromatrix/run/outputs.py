@@ -217,7 +217,7 @@ class Portable:
     def text(self, text: str) -> str:
         for place, mark in self._places.items():
             text = text.replace(place, mark)
-        if not _MAY_HAVE_A_VERSION.search(text):  # as a long column of numbers has not
+        if not _MAY_HAVE_A_VERSION.search(text):  # which spares a long column of numbers
             return text
         versions = {version.partition("+")[0] for version in self._versions.values()}
         text = _VERSION.sub(
@@ -237,7 +237,7 @@ class Portable:
 
     def stream(self, text: str, output: Path) -> str:
         text = _PYTHON_BUILD.sub("", self.text(text))
-        if "NVIDIA-SMI" in text:  # with which notebooks like to begin
+        if "NVIDIA-SMI" in text:  # many notebooks begin by printing its table
             text = _NVIDIA_SMI.sub("", text)
         pids = {path.name.removeprefix("stack-") for path in output.glob("stack-*")}
         if not any(pid in text for pid in pids):

@@ -1,7 +1,6 @@
 """Taking secrets out of all that a cell leaves. docs/faults.md says what this cannot catch."""
 
 import base64
-import html
 import json
 import os
 import re
@@ -120,6 +119,8 @@ def _occurrences(part: bytes, data: bytes) -> list[Span]:
 
 
 def _spellings(*secrets: str) -> set[bytes]:
+    import html  # slow to import, and most runs have no secret
+
     spellings: set[bytes] = set()
     for text in secrets:
         if len(text.strip()) < _SHORTEST_SECRET:

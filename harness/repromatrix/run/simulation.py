@@ -63,7 +63,7 @@ class Simulator:
             evidence = result.evidence or "It ran to its end."
             if not evidence.endswith((".", "!", "?")):
                 evidence += "."
-            evidence = " ".join([evidence, *self._reservations()])
+            evidence = " ".join([evidence, *self._caveats()])
         simulation = Simulation(
             outcome=(result.cause or "runs") if result else "not-covered",
             evidence=evidence,
@@ -182,8 +182,8 @@ class Simulator:
         is_rejection = second.failure.exception in ("AssertionError", "IndexError", "KeyError")
         return not is_rejection or after.launches != before.launches
 
-    def _reservations(self) -> Iterator[str]:
-        """Say what the outcome rests on."""
+    def _caveats(self) -> Iterator[str]:
+        """Yield the assumptions that the outcome depends on."""
         activity, failure = self._activity, self._outcome.failure
         host, context = self._host, self._context
         if failure and failure.cause != "gpu-oom":

@@ -124,7 +124,10 @@ class FileSnapshot:
         return replace(moved, version=self.version)
 
     def linked(self, with_outside: bool) -> list[str]:
-        """List the user's files and folders that a cell gets as links, and could get as copies."""
+        """List the user's files and folders that a cell gets as links, and could get as copies.
+
+        `with_outside` adds the user's own links that lead out of the matrix folder.
+        """
         if not with_outside:
             return self.layout.links
         upward = self.upward_links()

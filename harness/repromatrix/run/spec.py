@@ -109,7 +109,7 @@ class CellSpec:
         return replace(self, case=self.case.model_copy(update=changes))
 
     def simulated_on(self, host: SimulatedHost) -> "CellSpec":
-        """Repeats and traces serve to compare numbers, and a simulation has none."""
+        """A simulation computes no numbers, so it needs no repeats, traces or default outputs."""
         spec = self.with_case(trace=False, outputs=self.case.outputs or ())
         return replace(spec, simulated=host, repeat=1)
 
@@ -227,7 +227,7 @@ def passed_variables(case: Case) -> dict[str, str]:
 
 @cache
 def _slow_hash(secret: str) -> str:
-    """The fingerprint is stored, and must not make a weak password quick to guess."""
+    """The fingerprint is stored, so a fast hash would make a weak password easy to guess."""
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(secret), b"repromatrix", 100_000).hex()
 
 
@@ -301,7 +301,7 @@ def _named_paths(case: Case, folder: Path) -> Iterator[tuple[int, str, Path]]:
 def _mentioned_files(case: Case, files: FileSnapshot) -> set[str]:
     """Guess from names alone which files a case uses, directly or through its code.
 
-    The guess only ever makes a changed file count for more.
+    A file that it names wrongly costs only a rerun when that file changes.
     """
     by_name = map_reduce(files.hashes, os.path.basename)
     words = _names_in(" ".join(case.command))

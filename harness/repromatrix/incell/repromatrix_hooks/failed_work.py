@@ -176,7 +176,7 @@ def is_called_for_library() -> bool:
 def is_result_dropped() -> bool:
     """Whether the caller ignores the value of the current call, as its bytecode shows.
 
-    So does `while process.poll() is None`, for all that it tells of how the process ended.
+    `while process.poll() is None` counts as ignoring it, since it never looks at the status.
     """
     frame = caller()
     while frame:

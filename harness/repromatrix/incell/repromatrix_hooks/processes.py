@@ -130,7 +130,7 @@ def wait(real: "Any", *args: "Any", **kwargs: "Any") -> "Any":
 
 
 def kill(real: "Any", pid: int, signal: int) -> None:
-    """However a process takes a signal that it was sent, that is what the script asked for."""
+    """A process that the script signals has not failed, whatever status it then ends with."""
     if pid <= 0:
         _asked_to_end.add(-signal)
     if signal in _ENDING_SIGNALS:
@@ -161,7 +161,7 @@ def _exit_status(wait_status: int) -> int:
 
 
 class LibraryWorker(Child):
-    """Its library reports its death, or causes it. Only an exception is left to us."""
+    """A library may kill its workers, and reports those that die. We report only an exception."""
 
     def fail(self, status: int = 0, traceback: str = "") -> None:
         if traceback and status > 0:
@@ -169,7 +169,7 @@ class LibraryWorker(Child):
 
 
 class PoolWorker(Child):
-    """Its pool replaces it without a word."""
+    """A pool silently replaces a worker that dies."""
 
     def fail(self, status: int = 0, traceback: str = "") -> None:
         pool_workers.fail(status, traceback)
