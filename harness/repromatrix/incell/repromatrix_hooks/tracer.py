@@ -29,7 +29,7 @@ from typing import Any, Callable, Container, Dict, Iterator, List, NamedTuple, O
 
 import torch
 
-from . import OUTPUT, append, process_rank
+from . import append, process_rank
 
 OUTPUT_SUMS, GRADIENT_SUMS, WEIGHT_SUMS = 128, 64, 32
 _DIRECT = 1 << 13  # the most values that get a sign each
@@ -122,7 +122,7 @@ class Tracer:
 
     def __init__(self) -> None:
         self.pid, self._thread = os.getpid(), threading.get_ident()
-        self.file, self._paths = TraceFile(), ModulePaths()
+        self.file, self._paths = TraceFile(os.environ["REPROMATRIX_OUTPUT"]), ModulePaths()
         self._most_calls = int(os.environ["REPROMATRIX_TRACE"])
         self._calls = self._gradients = 0  # how many have been traced
         self._open: List[OpenCall] = []
@@ -458,9 +458,9 @@ def _items(value: Any) -> Any:
 class TraceFile:
     """Appends entries to a trace, and sketches each tensor once for as long as it is unchanged."""
 
-    def __init__(self) -> None:
+    def __init__(self, output: str) -> None:
         # Processes are paired by rank, and then in the order in which they came to use torch.
-        self._path = f"{OUTPUT}/trace-{time.time():.6f}-{os.getpid()}"
+        self._path = f"{output}/trace-{time.time():.6f}-{os.getpid()}"
         self._numbers = itertools.count()
         self._known: Dict[int, Tuple[Any, object, int]] = {}
         self._reasons: Set[str] = set()
