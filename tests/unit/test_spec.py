@@ -78,3 +78,15 @@ def test_a_spec_travels_whole_and_holds_the_files_as_they_were(tmp_path):
     arrived.files.populate(tmp_path / "work", [])
     assert (tmp_path / "work" / "helper.py").read_text() == "X = 1"
     assert arrived.fingerprint == spec.fingerprint
+
+
+@pytest.mark.parametrize("case", ["{run: ../tests/test_a.py}", "{pytest: ../tests}"])
+def test_it_changes_with_a_script_outside_the_folder(tmp_path, case):
+    script, folder = tmp_path / "tests" / "test_a.py", tmp_path / "matrix"
+    script.parent.mkdir()
+    folder.mkdir()
+    seen = set()
+    for code in ("X = 1", "X = 22"):
+        script.write_text(code)
+        seen.add(spec_of(folder, f"stacks: {{s: {{}}}}\ncases: {{c: {case}}}").fingerprint)
+    assert len(seen) == 2
