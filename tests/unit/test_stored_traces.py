@@ -7,6 +7,8 @@ from array import array
 
 import pytest
 
+from repromatrix.compare.judge import TraceJudge
+from repromatrix.model import Divergence, Result
 from repromatrix.store.traces import read_trace
 
 START = {"process": 0}
@@ -66,3 +68,24 @@ def test_what_was_not_seen_is_named(read, entries, unseen):
 
 def test_a_file_of_another_size_than_was_stored_is_damaged(read):
     assert read(call(0), size=1).unseen == {"damaged"}
+
+
+def traced(folder, cell, **tensor):
+    """Store the trace of one call, and return a result that names it."""
+    lines = "\n".join(json.dumps(entry) for entry in (START, TENSOR | tensor, call(0)))
+    size = (folder / cell).write_bytes(gzip.compress(lines.encode()))
+    return Result(cell=cell, status="pass", traces=(cell,), trace_bytes=(size,))
+
+
+def test_a_failed_cell_has_a_verdict_only_if_a_module_went_wrong(tmp_path):
+    judge, reference = TraceJudge(tmp_path), traced(tmp_path, "reference")
+    assert judge.judge_failure(traced(tmp_path, "same"), reference) is None
+    found = judge.judge_failure(traced(tmp_path, "nan", nan=1), reference)
+    assert (found.verdict, found.layer.kind, found.reference) == ("diverged", "nan", "reference")
+
+
+def test_a_trace_that_was_cut_short_is_noted_and_compares_with_nothing(tmp_path):
+    judge, cut = TraceJudge(tmp_path), traced(tmp_path, "cut")
+    (tmp_path / "cut").write_bytes(b"")
+    found = judge.judge(Divergence(verdict="identical"), cut, traced(tmp_path, "reference"), None)
+    assert (found.verdict, list(judge.damaged)) == ("incomparable", ["cut"])

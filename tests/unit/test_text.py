@@ -344,3 +344,16 @@ def test_an_infinity_beside_a_wobble_is_a_divergence_and_raises_no_warning():
 def test_a_long_line_is_shown_where_it_goes_on():
     (line,) = judge("word " * 50 + "and more", "word " * 49 + "word").lines
     assert line.cell.endswith("and more")
+
+
+@pytest.mark.parametrize(("loss", "verdict"), [("0.25", "identical"), ("0.75", "diverged")])
+def test_a_very_long_line_with_one_more_code_is_paired_from_both_ends(loss, verdict):
+    row = " ".join(f"{n}.5" for n in range(400))
+    found = judge(f"{row} on cuda:0 loss {loss}", f"{row} loss 0.25", dtype="numbers")
+    assert found.verdict == verdict
+
+
+def test_unrelated_notices_in_the_same_place_of_a_log_are_not_compared():
+    ours, theirs = "Using 8 workers\nloss 0.25", "Found 2 devices\nloss 0.25"
+    assert judge(ours, theirs, name="stderr", dtype="numbers").verdict == "identical"
+    assert judge(ours, theirs, name="stdout", dtype="numbers").verdict == "diverged"
