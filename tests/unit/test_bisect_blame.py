@@ -1,0 +1,88 @@
+"""Which package `bisect` blames, with environments that are held in memory."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from repromatrix.environments.lock import IndexPackage, LockedEnvironment
+from repromatrix.model import Case, Result, Target, Variant
+from repromatrix.tools.bisect.between import find_blame, search_between
+from repromatrix.tools.bisect.result import SearchResult
+from repromatrix.tools.bisect.trials import Trial
+
+
+def locked(**versions):
+    packages = [IndexPackage(name=name, version=str(n)) for name, n in versions.items()]
+    return LockedEnvironment(conda=(), packages=packages)
+
+
+OLD, NEW = locked(dep=1, lib=1), locked(dep=2, lib=2)
+
+
+class Cell:
+    """`script` gets the versions of dep and lib, and returns its error, if any."""
+
+    def __init__(self, script, stored_lock=OLD, env=()):
+        self._script, self.stored_lock = script, stored_lock
+        self.trials = SimpleNamespace(tried={}, logs=Path("no-logs"))
+        self.spec = SimpleNamespace(
+            cell_id="c-1",
+            case=Case(name="c", command=("python",)),
+            variant=Variant(stack="s", env=dict(env)),
+            params={},
+            target=Target(name="cpu"),
+        )
+
+    def request(self, variant):
+        return SimpleNamespace(sources=())
+
+    def lock(self, variant, seed):
+        return self.stored_lock
+
+    def run(self, label, variant, lock):
+        error = self._script(*(int(package.version) for package in lock.packages))
+        failure = {"cause": "unknown", "exception": error, "evidence": error} if error else {}
+        result = Result(cell="c-1", status="fail" if error else "pass", **failure)
+        return Trial(label, result, lock, self.spec)
+
+
+def blame(script, nearest):
+    """`nearest` is what the new lib resolves to when the old versions are preferred."""
+    cell = Cell(script, nearest)
+    old, new = (cell.run("lib", None, lock) for lock in (OLD, NEW))
+    found = find_blame(cell, "lib", old, new)
+    return list(found.packages), found.confirmed, found.is_elsewhere
+
+
+@pytest.mark.parametrize(
+    ("errors", "nearest", "expected"),
+    [
+        ({(1, 2): "KeyError"}, NEW, (["lib"], True, False)),
+        ({(2, 1): "KeyError"}, locked(dep=1, lib=2), (["dep"], True, True)),
+        ({(2, 1): "KeyError"}, NEW, (["dep"], True, False)),  # the new lib requires the new dep
+        ({(2, 1): "ImportError", (1, 2): "KeyError"}, NEW, (["lib"], True, False)),
+        ({(2, 1): "ImportError", (1, 2): "ImportError"}, NEW, ([], False, False)),
+    ],
+)
+def test_the_mixtures_of_two_sides_decide_the_blame(errors, nearest, expected):
+    errors = errors | {(2, 2): "KeyError"}
+    assert blame(lambda dep, lib: errors.get((dep, lib)), nearest) == expected
+
+
+def between(first, second):
+    result = SearchResult(first.trials)
+    search_between(first, second, result)
+    return result
+
+
+def test_two_cells_with_one_outcome_have_nothing_to_blame():
+    result = between(Cell(lambda dep, lib: None), Cell(lambda dep, lib: None, NEW))
+    assert (result.exit_status, result.document()["blamed"]) == (1, ())
+
+
+def test_a_variable_is_named_where_packages_do_not_explain_the_change():
+    second = Cell(lambda dep, lib: "KeyError", NEW, env={"FAST": "1"})
+    result = between(Cell(lambda dep, lib: None), second)
+    assert (result.exit_status, result.document()["blamed"]) == (1, ())
+    assert "FAST" in result.problem
