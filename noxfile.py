@@ -87,7 +87,8 @@ def tests(session: nox.Session) -> None:
 def coverage(session: nox.Session) -> None:
     """The test suite, with the lines and branches that it misses in all the harness's processes."""
     install(session, "test")
-    session.env["COVERAGE_FILE"] = str(Path(session.create_tmp(), ".coverage").resolve())
+    # Not `create_tmp`, which would move TMPDIR, and so the cells' folders, into this checkout.
+    session.env["COVERAGE_FILE"] = str(session.cache_dir.resolve() / ".coverage")
     session.run("coverage", "erase")
     session.run("coverage", "run", "-m", "pytest", *PYTEST_OPTIONS, *session.posargs)
     session.run("coverage", "combine", "--quiet")

@@ -44,7 +44,7 @@ def test_version(project):
 
 
 @pytest.mark.parametrize("arguments", [["-v", "run"], ["run", "--verbose"]])
-def test_verbose_prints_each_command_with_its_time(project, index, arguments):
+def test_verbose_prints_each_command_with_its_time(project, index, arguments, throwaway_cache):
     index.add("lib", "1.0")
     project.matrix("stacks: {s: {packages: {lib: any}}}\ncases: {c: {run: [-c, import lib]}}")
     said = project.cli(*arguments).stderr

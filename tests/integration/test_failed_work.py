@@ -1,6 +1,7 @@
 """Work that fails beside the main thread fails the cell, unless the script deals with it."""
 
 import json
+import subprocess
 import sys
 
 import pytest
@@ -81,8 +82,8 @@ def test_watching_imports_nothing_that_the_script_does_not(project):
     project.scripts(c=f"import subprocess, sys; subprocess.run(['true']); print({loaded})")
     project.matrix(HERE, "cases: {c: {run: c.py}}")
     (cell,) = project.run()
-    project.command = [sys.executable]
-    assert project.log(cell) == project.cli("c.py").stdout
+    plain = subprocess.check_output([sys.executable, "c.py"], cwd=project.folder, env={}, text=True)
+    assert project.log(cell) == plain
 
 
 @pytest.mark.slow
