@@ -8,7 +8,7 @@ import pytest
 from repromatrix.errors import UnavailableError, UsageError
 from repromatrix.model import Case, PytestResult, Result, Target, Variant
 from repromatrix.results import checks
-from repromatrix.tools.bisect.axes import Axis
+from repromatrix.tools.bisect.releases_and_days import Axis
 from repromatrix.tools.bisect.result import Blame, SearchResult
 from repromatrix.tools.bisect.search import AxisSearch
 from repromatrix.tools.bisect.trials import Trial

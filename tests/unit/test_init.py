@@ -13,7 +13,7 @@ from repromatrix.errors import UsageError
 from repromatrix.matrix.load import load_matrix
 from repromatrix.model import Variant
 from repromatrix.run.spec import case_command
-from repromatrix.tools.init.project import poetry_specifier
+from repromatrix.tools.init.read_project import poetry_specifier
 
 TEST = {"tests/test_a.py": "def test_a(): pass"}
 HEAD = """

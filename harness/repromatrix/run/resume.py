@@ -1,12 +1,9 @@
-"""`--resume` and `--changed`: the cells that are left to run, and the results that may stand.
-
-`Scheduler._reusable` decides whether such a result still holds.
-"""
+"""`--resume` and `--changed`: the cells that are left to run, and the results that may stand."""
 
 import contextlib
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +15,7 @@ from repromatrix.matrix.load import Matrix
 from repromatrix.matrix.where import select
 from repromatrix.model import Cell, Result, RunOptions, Shard
 from repromatrix.results.merge import merge
+from repromatrix.run.spec import CellSpec
 from repromatrix.store.records import read_stored
 from repromatrix.store.runs import Store, StoredRun
 from repromatrix.store.traces import has_whole_traces
@@ -34,6 +32,27 @@ class Assignment:
     finished: Mapping[str, Result] = field(default_factory=dict)  # by the run's earlier commands
     dropped: tuple[str, ...] = ()  # their cells that the matrix no longer has
     rerun_files: tuple[str, ...] = ()  # damaged files, whose cells run again
+
+
+def reusable(
+    spec: CellSpec,
+    finished: Mapping[str, Result],
+    recent: Mapping[str, Result],
+    host_inputs: Callable[[], str | None],
+) -> Result | None:
+    """Return the result of this run (--resume) or a recent one (--changed) that stands for a cell.
+
+    `host_inputs` hashes this host's hardware and software, for which it may build the environment.
+    """
+    resumed = finished.get(spec.cell_id)
+    result = resumed or recent.get(spec.cell_id)
+    if not result or result.fingerprint != spec.fingerprint:
+        return None
+    if resumed and spec.environment:  # the fingerprint covers it, so it need not be built
+        return result
+    if not resumed and spec.reaches_outside:
+        return None
+    return result if host_inputs() in (None, result.inputs) else None
 
 
 def resume_run(

@@ -27,7 +27,7 @@ from repromatrix.model import Cell, Gpu, Result, Shard, Target, Variant
 from repromatrix.results.merge import merge
 from repromatrix.run.cell_output import CellOutput
 from repromatrix.run.redaction import Redactor, redactor_for
-from repromatrix.run.resume import Assignment, recent_results
+from repromatrix.run.resume import Assignment, recent_results, reusable
 from repromatrix.run.simulation import as_simulated
 from repromatrix.run.spec import CellSpec, SpecFactory, passed_variables
 from repromatrix.run.worker import Worker, start_worker
@@ -197,7 +197,8 @@ class Scheduler:
                         spec = spec.simulated_on(self._simulated[cell.id])
                     else:
                         self._measured[cell.id] = spec
-                    if result := self._reusable(spec, held):
+                    inputs = partial(self._executor.inputs, spec, held)
+                    if result := reusable(spec, self._assignment.finished, self._recent, inputs):
                         reused.append(result.model_copy(update={"shard": self._started}))
                     else:
                         specs.append(spec)
@@ -209,18 +210,6 @@ class Scheduler:
                 self._write(self._store_reused, reused, cells=len(reused))
             if specs:
                 self._submit(specs, self._store_output, held)
-
-    def _reusable(self, spec: CellSpec, held: ExitStack) -> Result | None:
-        """Return the earlier result that stands for a cell, under --resume or --changed."""
-        resumed = self._assignment.finished.get(spec.cell_id)
-        result = resumed or self._recent.get(spec.cell_id)
-        if not result or result.fingerprint != spec.fingerprint:
-            return None
-        if resumed and spec.environment:  # the fingerprint covers it, so it need not be built
-            return result
-        if not resumed and spec.reaches_outside:
-            return None
-        return result if self._executor.inputs(spec, held) in (None, result.inputs) else None
 
     def _run_controls(self) -> None:
         """Run cells again, to see which of their differences are noise."""

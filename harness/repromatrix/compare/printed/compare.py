@@ -14,7 +14,7 @@ from more_itertools import ilen, longest_common_prefix, roundrobin
 from repromatrix.compare.arrays import PRECISION, WOBBLE_FACTOR
 from repromatrix.compare.printed.noise import PrintedRuns, TextNoise, printed_text
 from repromatrix.compare.printed.pairing import Rewording, pair, shuffled_lines
-from repromatrix.compare.printed.text import (
+from repromatrix.compare.printed.parse import (
     SLOT,
     WARNING,
     WORD,

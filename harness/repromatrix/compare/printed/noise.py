@@ -13,7 +13,7 @@ import numpy as np
 
 from repromatrix.compare.arrays import largest_so_far
 from repromatrix.compare.printed.pairing import Pairing, SortKeys, in_order, pair, racing_lines
-from repromatrix.compare.printed.text import (
+from repromatrix.compare.printed.parse import (
     SLOT,
     WARNING,
     Text,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from more_itertools import ilen, longest_common_prefix, map_reduce
 
-from repromatrix.compare.printed.text import SLOT, Text, first_word
+from repromatrix.compare.printed.parse import SLOT, Text, first_word
 from repromatrix.store.series import Numbers
 
 _MOST_TOKENS = 300  # that are searched for a match, which takes time by their square

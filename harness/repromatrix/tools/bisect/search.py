@@ -19,8 +19,8 @@ from repromatrix.model import Cell, Divergence, Key, Plan
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.report.grid import spell
 from repromatrix.tools.bisect.algorithms import Side, halfway, narrow, outward
-from repromatrix.tools.bisect.axes import Axis, DayAxis, ReleaseAxis, lock_differences
 from repromatrix.tools.bisect.between import search_between
+from repromatrix.tools.bisect.releases_and_days import Axis, DayAxis, ReleaseAxis, lock_differences
 from repromatrix.tools.bisect.result import Blame, SearchResult
 from repromatrix.tools.bisect.sides import SideClassifier
 from repromatrix.tools.bisect.trials import CellRunner, FlakyError, Trial

@@ -25,7 +25,7 @@ from repromatrix.matrix.scripts import defines_tests, top_statements, unrun_test
 from repromatrix.packages.frameworks import framework_of
 from repromatrix.packages.pythons import python_of
 from repromatrix.tools.init.drafts import Draft, DraftEntry, DraftValue, case_name
-from repromatrix.tools.init.project import (
+from repromatrix.tools.init.read_project import (
     Project,
     RequirementList,
     parse_ini,
