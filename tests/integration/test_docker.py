@@ -13,7 +13,7 @@ from repromatrix.backends.base import Launch
 from repromatrix.backends.docker.engine import OWNER_LABEL, Engine, create_container, gpu_request
 from repromatrix.errors import HarnessError
 from support import images
-from support.gpu_host import T4
+from support.gpu_host import ALLOCATE, T4
 from support.project import outcome, wait_until
 
 PYTHON = "stacks: {py: {python: 3.11}}\n"
@@ -166,3 +166,20 @@ def test_podman_is_asked_in_its_own_way_or_refused(engine):
         ours.podman = "4.9.4-rhel"
         with pytest.raises(HarnessError, match=r"Podman 5\.4 or newer"):
             gpu_request(ours, ["GPU-1"])
+
+
+@pytest.mark.docker
+def test_auto_passes_over_an_engine_that_gives_no_gpu(project, engine, gpu_host):
+    gpu_host(T4)
+    project.scripts(c=ALLOCATE)
+    project.with_engine().matrix(PYTHON, "cases: {c: {run: c.py}}")
+    done = project.cli("run", "--json")
+    assert "local, which is no sandbox, because Docker's containers get no GPU" in done.stderr
+    cpu, gpu = json.loads(done.stdout)["cells"]
+    assert (cpu["observed"]["backend"], gpu["observed"]["gpu_used"]) == ("local", True)
+    assert "backend: local" in project.cli("shell", gpu["id"], input="").stderr
+    assert project.run("--where", "target=cpu")[0]["observed"]["backend"] == "docker"
+
+    project.matrix("untrusted: true\n", PYTHON, "cases: {c: {run: c.py}}")
+    cpu, gpu = project.run(status=3)
+    assert (cpu["observed"]["backend"], gpu["status"]) == ("docker", "error")

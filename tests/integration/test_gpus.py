@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 
 import pytest
 
@@ -206,3 +207,65 @@ def test_a_gpu_that_vanishes_is_our_error(project, gpu_host):
         (cell,) = json.loads(run.communicate()[0])["cells"]
     assert (run.returncode, cell["status"]) == (3, "error")
     assert "GPU is lost" in cell["evidence"]
+
+
+def test_a_warning_at_start_up_is_not_taken_for_a_helpers_reply(project, gpu_host, tmp_path):
+    gpu_host(A100)
+    (tmp_path / "sitecustomize.py").write_text("import wrapt_which_is_missing")
+    # The first makes Python warn, and the second the loader.
+    project.env |= {"PYTHONPATH": str(tmp_path), "LD_PRELOAD": str(tmp_path / "missing.so")}
+    project.matrix(
+        HERE,
+        """
+        targets: {a100: {gpu: A100}}
+        cases:
+          small: {run: allocate.py, gpu_memory: 2GiB, params: {mib: 4096}}
+          only_a_context: {run: allocate.py, params: {mib: 0}}
+        """,
+    )
+    assert list(map(outcome, project.run(status=1))) == ["fail gpu-oom", "fail no-gpu"]
+
+
+def test_a_cell_gets_nvidia_smi_from_the_users_path_and_nothing_else(project, gpu_host, tmp_path):
+    gpu_host(T4)
+    for name in ("nvidia-smi", "neighbour"):
+        (tmp_path / name).write_text("#!/bin/sh\n")
+        (tmp_path / name).chmod(0o755)
+    project.env["PATH"] = f"{os.environ['PATH']}:{tmp_path}"
+    script = "nvidia-smi && ! command -v neighbour && python allocate.py"
+    project.matrix(HERE, ONE_T4, f"cases: {{c: {{run: [sh, -c, '{script}']}}}}")
+    assert outcome(project.run()[0]) == "pass"
+
+
+def test_compiled_kernels_are_kept_and_no_cell_can_spoil_them(project, gpu_host):
+    gpu_host(T4)
+    jit = """
+        import os, pathlib, time, allocate
+        from repromatrix import probe
+        cache, step = pathlib.Path(os.environ["CUDA_CACHE_PATH"]), probe.param("step", "look")
+        probe.metric("found", str({p.name: p.read_text() for p in cache.rglob("*") if p.is_file()}))
+        if step == "compile":
+            for _ in range(10):  # for longer than the timeout
+                (cache / "kernel").write_text("good")
+                time.sleep(0.5)
+        elif step == "spoil":
+            (cache / "kernel").write_text("bad")
+            (cache / "link").symlink_to(os.path.abspath(__file__))
+        elif step == "hang":
+            (cache / "torn").write_text("go")
+            time.sleep(60)
+    """
+    project.scripts(jit=jit, other=jit)
+    project.matrix(
+        HERE,
+        ONE_T4,
+        """
+        cases:
+          jit: {run: jit.py, timeout: 4, params: {step: [compile, spoil, hang, look]}}
+          other: {run: other.py}
+        """,
+    )
+    cells = project.run(status=1)
+    assert list(map(outcome, cells)) == ["pass", "pass", "fail hang", "pass", "pass"]
+    good = str({"kernel": "good"})
+    assert [cell["metrics"]["found"] for cell in cells] == ["{}", good, good, good, "{}"]

@@ -117,6 +117,10 @@ class Backend(Protocol):
         """Start a source package's build, which can also read these prefixes."""
         raise NotImplementedError
 
+    def require_gpus(self) -> None:
+        """Raise a HarnessError that says why its cells cannot reach this host's GPUs, if so."""
+        return
+
     def diagnose(self) -> Iterator[Diagnosis]:
         return iter(())
 

@@ -49,11 +49,16 @@ class LocalBackend(Backend):
     name, sees_host = "local", True
 
     def __init__(self, reaper: Reaper) -> None:
-        # Links to the driver's libraries alone, for a host that has them on LD_LIBRARY_PATH.
-        self._driver = reaper.scratch / "driver"
-        for library in driver_libraries():
-            self._driver.mkdir(exist_ok=True)
-            (self._driver / library.name).symlink_to(library)
+        # Links to the driver's files alone, for a host that has them outside the system's folders.
+        self._to_driver = {}
+        smi = shutil.which("nvidia-smi")
+        programs = [Path(smi).absolute()] if smi else []
+        for variable, files in (("LD_LIBRARY_PATH", driver_libraries()), ("PATH", programs)):
+            folder = reaper.scratch / "driver" / variable.lower()
+            for file in files:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / file.name).symlink_to(file)
+                self._to_driver[variable] = str(folder)
 
     def can_protect(self) -> bool:
         return can_make_read_only()
@@ -79,8 +84,7 @@ class LocalBackend(Backend):
         return replace(runtime, folders=folders, is_read_only=False)
 
     def gpu_variables(self, uuids: Sequence[str]) -> dict[str, str]:
-        driver = {"LD_LIBRARY_PATH": str(self._driver)} if uuids and self._driver.exists() else {}
-        return visible_device_variables(uuids) | driver
+        return visible_device_variables(uuids) | (self._to_driver if uuids else {})
 
     def start(self, runtime: Runtime, launch: Launch, write: Write) -> Process:
         return _LocalProcess(runtime, launch, write)

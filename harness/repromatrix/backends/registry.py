@@ -17,7 +17,7 @@ class Backends:
     def __init__(self, reaper: Reaper, say: Callable[[str], None] = lambda _: None) -> None:
         self._reaper, self._say = reaper, say
         self._loaded: dict[str, Backend] = {}
-        self._automatic = ""  # what `auto` chose
+        self._automatic: dict[bool, str] = {}  # what `auto` chose, by whether it needed a GPU
         self._announced: set[str] = set()
         self._guard = threading.RLock()
 
@@ -32,7 +32,7 @@ class Backends:
     def __iter__(self) -> Iterator[Backend]:
         return (self[name] for name in BACKENDS)
 
-    def choose(self, asked: str, variant: Variant) -> str:
+    def choose(self, asked: str, variant: Variant, needs_gpu: bool = False) -> str:
         """Return the name of the backend that runs this variant, given `--backend`."""
         for name, entry in BACKENDS.items():
             if existing := getattr(variant, entry.stack_key, None):
@@ -44,7 +44,9 @@ class Backends:
                 return name
         with self._guard:
             if asked == AUTO:
-                asked = self._automatic = self._automatic or self.first_that_works()
+                if needs_gpu not in self._automatic:
+                    self._automatic[needs_gpu] = self.first_that_works(needs_gpu)
+                asked = self._automatic[needs_gpu]
             elif asked not in self._announced:
                 self._say(f"backend: {asked}, as asked")
             self._announced.add(asked)
@@ -52,11 +54,13 @@ class Backends:
             sources.backend_name = asked
             return asked
 
-    def first_that_works(self) -> str:
+    def first_that_works(self, needs_gpu: bool = False) -> str:
         why = "it is ready"
         for name, entry in BACKENDS.items():
             try:
                 self[name].require_ready()
+                if needs_gpu:
+                    self[name].require_gpus()
             except HarnessError as error:
                 why = str(error)
             else:

@@ -29,6 +29,7 @@ from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.environments.uv import Uv
 from repromatrix.errors import BuildFailedError
+from repromatrix.hardware.limits import usable_cores
 from repromatrix.model import FrozenModel
 from repromatrix.packages import offline
 from repromatrix.packages.frameworks import BuildIndex, plain_name
@@ -270,7 +271,7 @@ def _compile_bytecode(base: Path, folder: Path) -> None:
     The bytecode serves any prefix, since Python corrects the file names in it as it imports.
     """
     for site in contents.site_packages(folder):
-        jobs = min(len(os.sched_getaffinity(0)), 1 + len(list(site.rglob("*.py"))) // 100)
+        jobs = min(usable_cores(), 1 + len(list(site.rglob("*.py"))) // 100)
         command = [f"{base}/bin/python", "-I", "-S", "-m", "compileall", "-qq", f"-j{jobs}"]
         # The standard library too, since much of the bytecode that conda-forge ships is stale.
         command += ["-x", _NOT_COMPILED, str(site.parent)]

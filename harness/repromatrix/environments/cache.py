@@ -26,6 +26,7 @@ COMPLETE = ".complete"  # its modification time is that of the last use
 DOWNLOADS = "downloads"  # the lock that every build holds, since it links files out of them
 # The folders of downloads, in `own_dir()`. The last has each wheel installed, with its bytecode.
 FROM_BUNDLES, FROM_CONDA, FROM_INDEXES, INSTALLED = "bundled", "conda", "uv", "installed"
+FROM_PTX = "ptx"  # the kernels that the driver has compiled for cells
 SOLVED = "solved"  # the conda solver's recent answers
 RESERVE = 15 << 30  # for three builds at once, of which a CUDA one takes up to 6 GB
 SHARE = 0.1  # of a small disk
@@ -130,7 +131,7 @@ def remove_half_built() -> bool:
 
 def unneeded_downloads(without: Collection[Path] = ()) -> list[Path]:
     """List the downloads that no environment uses, as if those in `without` were gone."""
-    unneeded = list(own_dir().glob(f"{FROM_BUNDLES}/*"))
+    unneeded = [*own_dir().glob(f"{FROM_BUNDLES}/*"), *own_dir().glob(f"{FROM_PTX}/*")]
     installed = set()
     for record in cache_dir().glob("envs/*/conda-meta/*.json"):
         if record.parents[1] not in without:

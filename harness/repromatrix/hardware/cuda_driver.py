@@ -1,29 +1,24 @@
 """CUDA's driver API, called in a helper process so that the harness never holds a context."""
 
 import contextlib
-import ctypes
 import os
-import select
 import subprocess
-import sys
-import uuid
+import threading
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from repromatrix.errors import HarnessError
+from repromatrix.incell.repromatrix_cuda import COMMAND, HOLDING, NO_SURPLUS, read_reply
 from repromatrix.util.verbose import announced, run_command
 
 if TYPE_CHECKING:
     from repromatrix.model import Gpu
 
 DEADLINE = 120
-_HELPER = (sys.executable, "-m", "repromatrix.hardware.cuda_driver")
 _DRIVER_LIBRARIES = ("libcuda.so*", "libcudadebugger.so*", "libnvidia-*.so*")
 _BY_BUS = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-ALL = -1  # as `leave_free`: open a CUDA context, and allocate nothing
-_CONTEXT = 1 << 30  # about the most that the helper's own context takes
 
 
 def visible_device_variables(uuids: Sequence[str]) -> dict[str, str]:
@@ -55,10 +50,10 @@ def _numbers_by_bus() -> dict[str, str]:
 def visible_uuids(variables: dict[str, str] | None = None) -> list[str]:
     """List the GPUs that CUDA would use, in its order. Empty if CUDA cannot be asked."""
     try:
-        helper = run_command(_HELPER, cwd="/", env=variables, timeout=DEADLINE)
+        helper = run_command(COMMAND, env=variables, timeout=DEADLINE)
     except subprocess.TimeoutExpired:
         return []
-    return helper.stdout.split() if helper.returncode == 0 else []
+    return read_reply(helper.stdout.splitlines()).split() if helper.returncode == 0 else []
 
 
 @contextlib.contextmanager
@@ -70,33 +65,35 @@ def holding_memory(gpus: Sequence["Gpu"], leave_free: int | None) -> Iterator[in
     if leave_free is None or all(gpu.memory <= leave_free for gpu in gpus):
         yield None
         return
-    command = [*_HELPER, str(leave_free)]
+    command = [*COMMAND, str(leave_free)]
     with (
         announced(command),
         subprocess.Popen(
             command,
-            cwd="/",  # so that no file of the user's is imported
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=subprocess.DEVNULL,
             env=os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)},
-            text=True,
+            errors="replace",
         ) as helper,
     ):
         assert helper.stdout
+        deadline = threading.Timer(DEADLINE, helper.kill)
         try:
-            ready = select.select([helper.stdout], [], [], DEADLINE)[0]
-            reply = helper.stdout.readline().strip() if ready else "no answer"
-            if reply == "no surplus":
+            deadline.start()
+            reply = read_reply(helper.stdout)
+            deadline.cancel()
+            if reply == NO_SURPLUS:
                 helper.wait()  # for its context to go
                 yield None
                 return
-            if reply != "holding":
+            if reply != HOLDING:
                 raise HarnessError(f"gpu_memory could not be set up: {reply}")
             yield helper.pid
             if helper.poll() is not None:
                 raise HarnessError("The process that holds memory back for gpu_memory died.")
         finally:
+            deadline.cancel()
             helper.kill()
 
 
@@ -110,48 +107,3 @@ def driver_libraries() -> list[Path]:
                 libraries += folder.glob(pattern)
             break
     return libraries
-
-
-def _call(driver: ctypes.CDLL, function: str, *arguments: object) -> None:
-    if code := getattr(driver, function)(*arguments):
-        sys.exit(f"{function} gave CUDA error {code}.")
-
-
-def _hold_surplus(driver: ctypes.CDLL, device: int, leave_free: int) -> None:
-    context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
-    _call(driver, "cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    if leave_free == ALL:
-        return
-    _call(driver, "cuCtxSetCurrent", context)
-    _call(driver, "cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-    if free.value < leave_free:
-        # NVML's total includes reserved memory, so this card may already be of the wanted size.
-        if total.value < leave_free + _CONTEXT:
-            sys.exit("no surplus")
-        sys.exit(f"only {free.value >> 20} MiB of the GPU is free. Stop what else is using it.")
-    if surplus := free.value - leave_free:
-        _call(driver, "cuMemAlloc_v2", ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(surplus))
-
-
-def _main(arguments: list[str]) -> None:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
-        sys.exit(str(error))
-    count = ctypes.c_int()
-    _call(driver, "cuInit", 0)
-    _call(driver, "cuDeviceGetCount", ctypes.byref(count))
-    for device in range(count.value):
-        if arguments:
-            _hold_surplus(driver, device, int(arguments[0]))
-        else:
-            raw = ctypes.create_string_buffer(16)
-            _call(driver, "cuDeviceGetUuid", raw, device)
-            print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
-    if arguments:
-        print("holding", flush=True)
-        sys.stdin.read()  # until the harness ends
-
-
-if __name__ == "__main__":
-    _main(sys.argv[1:])

@@ -11,7 +11,8 @@ from concurrent import futures
 from typing import Any, TypeVar
 
 from repromatrix.errors import HarnessError
-from repromatrix.hardware.cuda_driver import ALL, holding_memory
+from repromatrix.hardware.cuda_driver import holding_memory
+from repromatrix.incell.repromatrix_cuda import ALL
 from repromatrix.model import Gpu
 from repromatrix.util.units import format_size
 

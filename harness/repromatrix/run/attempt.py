@@ -20,6 +20,7 @@ from repromatrix.hardware.nvml import GpuMonitor
 from repromatrix.model import Case, Gpu
 from repromatrix.run.launch import PreparedEnvironment
 from repromatrix.run.outputs import Log, Outputs, Portable
+from repromatrix.run.ptx_cache import seconds_compiling
 
 # Shorter than making a CUDA context takes, so that no use of a GPU falls between two polls.
 _FAST_POLL = 0.05
@@ -150,7 +151,10 @@ def _watch(
             # Counting shared pages is slow for large processes: keep it under a tenth of the time.
             next_memory_poll = now + 10 * (time.monotonic() - now)
         seen.out_of_memory = seen.peak_host > (case.memory or math.inf)
-        seen.timed_out = seen.seconds >= case.timeout
+        if seen.seconds >= case.timeout:
+            # Otherwise it would hang or not by what earlier cells have left in the cache.
+            compiling = seconds_compiling(seen.output.parent, seen.seconds) if monitor else 0
+            seen.timed_out = seen.seconds >= case.timeout + compiling
 
 
 def _collect_stacks(process: Process, seen: Attempt) -> None:

@@ -26,6 +26,7 @@ from repromatrix.disk.files import digest
 from repromatrix.errors import HarnessError
 from repromatrix.incell.repromatrix_installed import TEST_FOLDERS
 from repromatrix.model import CLOCK_SHIFT, MOST_PLAIN_SPEED, Gpu, Mount
+from repromatrix.run import ptx_cache
 from repromatrix.run.snapshot import make_private
 from repromatrix.run.spec import CellSpec, case_command, pytest_position, resolve_mounts
 from repromatrix.store.traces import MOST_CALLS
@@ -94,6 +95,10 @@ def prepare_launch(
     uuids = [gpu.uuid for gpu in gpus]
     variables = _variables(spec, environment, uuids, scratch)
     variables[OWNER_VARIABLE] = owner
+    if gpus:
+        ptx_cache.restore(spec, scratch)
+        variables.setdefault("CUDA_CACHE_PATH", str(scratch / ptx_cache.IN_SCRATCH))
+        variables.setdefault("CUDA_CACHE_MAXSIZE", str(4 << 30))  # the most that it takes
     if installed := _link_installed_packages(spec, work):
         variables["REPROMATRIX_INSTALLED"] = installed
     command, scripts = case_command(spec.case, files.folder)
@@ -175,7 +180,7 @@ def _variables(
         variables["REPROMATRIX_TRACE"] = str(MOST_CALLS)
     search_order = {
         "PYTHONPATH": [{"PYTHONPATH": str(environment.incell)}, asked, own],
-        "PATH": [own, asked],
+        "PATH": [own, asked, for_gpus],
         "LD_LIBRARY_PATH": [asked, own, for_gpus],
     }
     for name, sources in search_order.items():

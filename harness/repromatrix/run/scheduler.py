@@ -52,7 +52,7 @@ class Executor(Protocol):
     def gpus_for(self, target: Target, needed: int) -> Sequence[Gpu]:
         """Return the GPUs that can serve the target. Raises NoMatchingHostError."""
 
-    def choose_backend(self, asked: str, variant: Variant) -> str:
+    def choose_backend(self, asked: str, variant: Variant, needs_gpu: bool) -> str:
         """Resolve `auto` to a backend, unless that is left to the cell's host."""
         return asked
 
@@ -84,6 +84,7 @@ class Scheduler:
         self._started = now()  # which names this command's shard of the run
         self._cells = {cell.id: cell for cell in assignment.cells}
         self._gpus: list[Gpu] = []  # that the cells may use
+        self._needs_gpu = False  # for a cell whose backend is ours to choose
         self._not_run: dict[str, str] = {}  # why no host can measure each of these cells
         self._faults: dict[str, HarnessError] = {}  # of those, the ones that are our failure
         self._simulated: dict[str, SimulatedHost] = {}
@@ -108,6 +109,8 @@ class Scheduler:
         target, case = self._plan.targets[cell.target], self._plan.cases[cell.case]
         try:
             self._gpus += self._executor.gpus_for(target, case.gpus)
+            if target.gpu and self._plan.variants[cell.variant].is_built:
+                self._needs_gpu = True
             return True
         except HarnessError as error:
             self._not_run[cell.id] = str(error)
@@ -186,7 +189,8 @@ class Scheduler:
         key, asked = cells[0].variant, self._options.backend
         with ExitStack() as held:
             try:
-                backend = self._executor.choose_backend(asked, self._plan.variants[key])
+                variant = self._plan.variants[key]
+                backend = self._executor.choose_backend(asked, variant, self._needs_gpu)
                 environment = environment_spec(self._lock, self._requests.get(key), self._progress)
                 if environment:
                     self._store.add_lock(self._run, environment.locked)

@@ -80,6 +80,10 @@ class CellSpec:
         return Target(name=self.target.name) if self.simulated else self.target
 
     @property
+    def needs_gpu(self) -> bool:
+        return bool(self.real_target.gpu)
+
+    @property
     def runs_pytest(self) -> bool:
         return pytest_position(self.case.command) is not None
 

@@ -1,7 +1,6 @@
 """`Worker.run`, which is the only way to run a cell."""
 
 import contextlib
-import os
 import re
 import secrets
 import sys
@@ -12,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from repromatrix.backends import Reaper
+from repromatrix.backends import AUTO, Reaper
 from repromatrix.backends.base import Launch, Runtime
 from repromatrix.backends.reaper import reaping
 from repromatrix.backends.registry import Backends
@@ -27,9 +26,10 @@ from repromatrix.errors import HarnessError, UsageError
 from repromatrix.hardware import nvml
 from repromatrix.hardware.cuda_driver import holding_memory
 from repromatrix.hardware.inventory import cpu_model, gpus_for, inventory, lease
+from repromatrix.hardware.limits import usable_cores, usable_memory
 from repromatrix.model import Gpu, Observed, Result
 from repromatrix.packages.frameworks import cuda_in_name, cuda_runtimes
-from repromatrix.run import simulation
+from repromatrix.run import ptx_cache, simulation
 from repromatrix.run.attempt import require_not_stopped, run_attempt
 from repromatrix.run.cell_output import (
     CellOutput,
@@ -59,18 +59,21 @@ from repromatrix.util.verbose import announced, run_command
 from repromatrix.util.versions import satisfies
 
 _INSTALLED = re.compile(r"/(site|dist)-packages(/|$)")
+_CELL_MEMORY = 1 << 30  # what a CPU cell is taken to need
 
 
 @contextlib.contextmanager
 def start_worker(progress: Progress, jobs: int | None = 1) -> Iterator["Worker"]:
     """Yield a worker for this host. All that it starts or writes ends with the block.
 
-    It runs `jobs` CPU cells at once, or with None, one for each core.
+    It runs `jobs` CPU cells at once, or with None, as many as its cores and its memory allow.
     """
     if sys.platform != "linux":
         raise UsageError("Running cells needs Linux. Use a Linux host, a container or WSL.")
     with reaping() as reaper:
-        yield Worker(reaper, progress, jobs or len(os.sched_getaffinity(0)))
+        yield Worker(
+            reaper, progress, jobs or max(min(usable_cores(), usable_memory() // _CELL_MEMORY), 1)
+        )
 
 
 @dataclass
@@ -131,20 +134,22 @@ class Worker:
     def prepared(self, spec: CellSpec) -> Iterator[PreparedEnvironment]:
         """Yield the spec's environment. Cells that run within the block share it."""
         with contextlib.ExitStack() as held:
-            environment = self._prepared.get(spec.environment_key)
+            # `auto` may give a GPU cell another backend than a CPU cell.
+            key = spec.environment_key, spec.backend == AUTO and spec.needs_gpu
+            environment = self._prepared.get(key)
             if not environment:
                 started, title = time.monotonic(), describe(spec.variant)
                 doing = "preparing" if spec.environment else "inspecting"
                 with self._progress.task(title, f"{doing} {title}"):
                     environment = self._prepare(spec, held)
-                self._prepared[spec.environment_key] = environment
-                held.callback(self._prepared.pop, spec.environment_key, None)
+                self._prepared[key] = environment
+                held.callback(self._prepared.pop, key, None)
                 took = format_duration(time.monotonic() - started)
                 self._progress.done(title, f"ready in {took}: {title}")
             yield environment
 
     def _prepare(self, spec: CellSpec, held: contextlib.ExitStack) -> PreparedEnvironment:
-        backend = self.backends[self.backends.choose(spec.backend, spec.variant)]
+        backend = self.backends[self.backends.choose(spec.backend, spec.variant, spec.needs_gpu)]
         notes = []
         if built := spec.environment:
             backend.require_ready()
@@ -262,6 +267,8 @@ class Worker:
                 seen = run_attempt(spec.case, context.environment, launch, context.gpus, self.stop)
             if spec.simulated:
                 simulation.note_gpu_use(seen, spec.simulated)
+            if context.gpus and 0 <= seen.status < 128:  # a signal may have cut a file short
+                ptx_cache.keep(spec, launch.folder.parent)
             seen.wrote_to_copies = write_times(launch.folder, copied) != before
             remove_tree(launch.folder)  # at once, since the next attempt may need the room
             return Outcome(spec, seen, context.setup)

@@ -76,6 +76,12 @@ class DockerBackend(Backend):
     def require_ready(self) -> None:
         self._base()
 
+    def require_gpus(self) -> None:
+        if (found := self._diagnose_gpu()).ok is False:
+            raise HarnessError(
+                f"Docker's containers get no GPU (`repromatrix doctor` has the fix): {found.detail}"
+            )
+
     def _fetch_base_image(self) -> dict[str, Any]:
         try:
             return fetch_image(self.engine.api, base_image())
@@ -198,7 +204,8 @@ class DockerBackend(Backend):
             self.require_ready()
         except HarnessError as error:
             fix = "Set REPROMATRIX_BASE_IMAGE to a Debian or Ubuntu image that this engine can get."
-            yield Diagnosis("base image", False, str(error), fix)
+            # An error with a cause is the engine's own, and has its advice.
+            yield Diagnosis("base image", False, str(error), None if error.__cause__ else fix)
             return
         yield Diagnosis("base image", True, "it starts, and shares this host's files")
         yield self._diagnose_gpu()

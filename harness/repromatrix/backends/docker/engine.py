@@ -16,7 +16,6 @@ from typing import Any
 
 import docker
 import docker.errors
-import psutil
 import urllib3.exceptions
 from docker.types import DeviceRequest, LogConfig
 from docker.types import Mount as DockerMount
@@ -26,6 +25,7 @@ from repromatrix.backends.base import Launch, Write
 from repromatrix.backends.processes import ProcessTree, is_running
 from repromatrix.environments.bundle import current_bundle
 from repromatrix.errors import HarnessError, UnavailableError
+from repromatrix.hardware.limits import usable_memory
 from repromatrix.incell.sitecustomize import STACK_SIGNAL
 from repromatrix.packages import offline
 from repromatrix.util.verbose import announced
@@ -40,6 +40,12 @@ OWNER_LABEL = "repromatrix.owner"
 _PROCESS_LABEL = "repromatrix.process"
 # The default begins with Ctrl-P, which shells need. The engine has no way to turn it off.
 _DETACH_KEYS = "ctrl-@,ctrl-^,ctrl-@,ctrl-^"
+_TOOLKIT = "Install the NVIDIA Container Toolkit, or use --backend local."
+_ADVICE = {
+    "could not select device driver": _TOOLKIT,
+    "unresolvable CDI devices": _TOOLKIT,
+    "catatonit": "Install the package catatonit, which Podman runs as a container's init.",
+}
 
 
 @contextlib.contextmanager
@@ -48,9 +54,9 @@ def engine_errors(doing: str) -> Iterator[None]:
         yield
     except docker.errors.APIError as error:
         failure = HarnessError(f"Docker could not {doing}: {error.explanation or error}")
-        if "could not select device driver" in str(failure):
-            advice = "Install the NVIDIA Container Toolkit, or use --backend local."
-            raise HarnessError(f"{failure}. {advice}") from failure
+        for sign, advice in _ADVICE.items():
+            if sign in str(failure):
+                raise HarnessError(f"{failure}. {advice}") from failure
         raise failure from None
     except _FAILURES as error:
         raise HarnessError(f"Docker could not {doing}: {_root_cause(error)}") from None
@@ -181,7 +187,7 @@ def _host_config(engine: Engine, launch: Launch) -> Any:
         init=True,
         network_mode=None if launch.network else "none",
         # Data loaders pass batches through /dev/shm, whose default is 64 MB. It fills only as used.
-        shm_size=max(psutil.virtual_memory().total // 2, 1 << 30),
+        shm_size=max(usable_memory() // 2, 1 << 30),
         mem_limit=launch.memory,
         memswap_limit=launch.memory,
         cap_drop=["ALL"],
