@@ -42,6 +42,10 @@ class BuildFailedError(UnavailableError):
         self.log = without_credentials(log)
 
 
+class FrozenLockError(HarnessError):
+    """An environment resolves to what the lock does not hold, and `--locked` forbids adding it."""
+
+
 class NoMatchingHostError(HarnessError):
     """No host has the hardware of a cell's target, so the cell is `not-run`."""
 

@@ -373,6 +373,7 @@ class RunOptions(FrozenModel):
     offline: bool = False
     bundle: str | None = None
     simulate: bool = False
+    locked: bool = False
 
 
 class ShardOrigin(StoredFile):

@@ -36,6 +36,7 @@ from repromatrix.model import RunOptions
 from repromatrix.packages import offline as offline_switch
 from repromatrix.results.history import with_history
 from repromatrix.results.table import check_targets, load_table
+from repromatrix.run.frozen_lock import freeze_lock
 from repromatrix.run.resume import Assignment, matrix_file, resume_run
 from repromatrix.run.sandbox import backend_for_cells
 from repromatrix.run.scheduler import Executor, Scheduler, on_this_host
@@ -78,6 +79,9 @@ def command(
     offline: Annotated[
         bool, typer.Option("--offline", help="Use only the cache, and touch no index.")
     ] = False,
+    locked: Annotated[
+        bool, typer.Option("--locked", help="Exit 2 if the lock file would have to change.")
+    ] = False,
     bundle: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Build from this file, and touch no index."),
@@ -104,6 +108,7 @@ def command(
         offline=offline,
         bundle=bundle,
         simulate=simulate,
+        locked=locked,
     )
     given = {}  # the options that were typed, which outrank those of a resumed run
     for name, value in stated:
@@ -135,6 +140,8 @@ def command(
 
     shards = []
     with showing_progress() as progress:
+        if any(assignment.options.locked for assignment in assignments):
+            freeze_lock(matrix, lock, assignments, progress)
         for assignment in assignments:
             sources.backend_name = assignment.options.backend
             with _executor(matrix, assignment, store.root, progress) as executor:

@@ -117,6 +117,7 @@ class LockFile:
     def __init__(self, matrix_path: Path) -> None:
         self.path = matrix_path.with_suffix(".lock")
         self.contents = self._read()
+        self.is_frozen = False  # if so, updates are kept in memory, and never written
 
     def _read(self) -> LockContents:
         if not self.path.exists():
@@ -138,7 +139,7 @@ class LockFile:
         """Merge entries into the file as it is now, since another run may have added its own."""
         try:
             with wait_for_lock(f"{digest(str(self.path.resolve()))}.lock"):
-                before = self._read()
+                before = self.contents if self.is_frozen else self._read()
                 merged = LockContents(
                     format=FORMAT,
                     releases={**before.releases, **releases},
@@ -149,7 +150,7 @@ class LockFile:
                         for key in section.keys() - keep_only:
                             del section[key]
                 self.contents = merged
-                if merged != before:
+                if merged != before and not self.is_frozen:
                     write_durably(self.path, _layout(merged).encode())
         except OSError as error:
             raise HarnessError(f"{self.path} could not be written: {error}") from None

@@ -8,7 +8,7 @@ from repromatrix.environments.bundle import BundleContents, current_bundle
 from repromatrix.environments.cache import SOLVED, last_used
 from repromatrix.environments.lock import LockedEnvironment, LockFile, disagreement
 from repromatrix.environments.request import EnvironmentRequest
-from repromatrix.errors import HarnessError, UnavailableError
+from repromatrix.errors import FrozenLockError, HarnessError, UnavailableError
 from repromatrix.hardware.inventory import inventory
 from repromatrix.matrix.load import Matrix, load_matrix
 from repromatrix.packages import offline
@@ -68,6 +68,10 @@ def ensure_locked(
     with progress.task(request.key, f"locking {request.title}"):
         locked = stored if stored and is_current(request, stored) else resolve(request, seed)
     if locked != stored:
+        if lock.is_frozen:
+            raise FrozenLockError(
+                f"{lock.path} would have to change for {request.title}. Run `repromatrix lock`."
+            )
         lock.update({request.key: locked})
         remember_unavailable(request, None)
         warn_of_sources(request, locked, progress)
