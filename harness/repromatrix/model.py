@@ -1,7 +1,7 @@
 """The frozen records that every layer shares. Stored plans and results are these, as JSON."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
@@ -205,6 +205,11 @@ class Cell(FrozenModel):
     params: dict[str, Param] = {}
     reference: str | None = None
 
+    @property
+    def matrix_id(self) -> str:
+        """In a table, an id may go on to say whose result it is, or from which card."""
+        return self.id.partition("@")[0]
+
 
 class Plan(FrozenModel):
     """A whole, unfiltered matrix. `releases` has the axes that were read from the index."""
@@ -231,6 +236,13 @@ class Plan(FrozenModel):
         return axes
 
 
+class CardAndDriver(NamedTuple):
+    """What a GPU cell's result belongs to."""
+
+    name: str
+    driver: str
+
+
 class Gpu(FrozenModel):
     """One GPU of a host. Its capability is 75 for sm_75, and its memory is in bytes."""
 
@@ -238,6 +250,11 @@ class Gpu(FrozenModel):
     name: str
     capability: int | None
     memory: int
+    driver: str = ""
+
+    @property
+    def card(self) -> CardAndDriver:
+        return CardAndDriver(self.name, self.driver)
 
 
 class Observed(FrozenModel):
@@ -256,6 +273,10 @@ class Observed(FrozenModel):
     image: str | None = None
     time: str | None = None
     settings: dict[str, Setting] = {}  # what moves numbers, where torch was loaded
+
+    @property
+    def card(self) -> CardAndDriver | None:
+        return CardAndDriver(self.gpu, self.driver or "") if self.gpu else None
 
 
 class Failure(FrozenModel):
@@ -399,6 +420,8 @@ class Shard(ShardOrigin):
     dropped: tuple[str, ...] = ()  # cells of earlier shards that the matrix no longer has
     mended: tuple[str, ...] = ()  # damaged files whose cells it has run again
     simulated: tuple[str, ...] = ()  # the cells of `not_run` that it set out to simulate
+    cards: dict[str, CardAndDriver] = {}  # by GPU cell, unless Ray had several for it
+    filled: dict[str, str] = {}  # cells that it ran as those of a named target, with their ids
 
 
 class LineDifference(FrozenModel):

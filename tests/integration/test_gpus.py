@@ -58,8 +58,7 @@ def test_targets_match_by_model_capability_and_driver(project, gpu_host):
         "t4-old": None,
         "ampere": a100,
         "h100": None,
-        "any": t4,
-    }
+    }  # and `any` ran as `t4`
     assert [cells[name]["metrics"]["variable"] for name in ("cpu", "t4", "ampere")] == [
         "",
         "0",
@@ -72,7 +71,7 @@ def test_targets_match_by_model_capability_and_driver(project, gpu_host):
     assert cells["t4"]["metrics"]["peak_gpu_bytes"] == (1024 + 300) << 20
     assert cells["t4"]["divergence"]["verdict"] == "identical"
     planned = project.json("plan")["targets"]
-    assert [t["name"] for t in planned if t["runnable"]] == ["cpu", "t4", "ampere", "any"]
+    assert [t["name"] for t in planned if t["runnable"]] == ["cpu", "t4", "ampere"]
 
 
 def test_without_targets_each_model_gets_one(project, gpu_host):

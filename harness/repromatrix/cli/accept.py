@@ -57,7 +57,7 @@ def command(
     rows, gaps = table.rows, table.gaps
     if where:
         chosen = {cell.id for cell in select(matrix, where)}
-        rows = [row for row in rows if row.cell.id in chosen]
+        rows = [row for row in rows if row.cell.matrix_id in chosen]
         any_ran = any(row.is_measured for row in rows)
         gaps = [] if any_ran else ["none of the cells that --where picks ran"]
 
@@ -89,7 +89,7 @@ def _outdated_or_unmeasured(table: Table, matrix: Matrix, rows: Sequence[Row]) -
             continue
         elif row.simulation:
             why[cell.id] = _ONLY_SIMULATED
-        elif cell.id not in current:
+        elif cell.matrix_id not in current:
             why[cell.id] = "the matrix no longer has this cell. Run it again."
         elif runs_differently(table.plan.cases[cell.case], matrix.plan.cases[cell.case]):
             why[cell.id] = "its case has changed since the run. Run it again."
@@ -157,8 +157,8 @@ def _is_sound(table: Table, old: Plan, new: Plan, changes: Changes, accepted: se
     current = {cell.id for cell in new.cells}
     for row in table.rows:
         cell = row.cell
-        if cell.id in accepted or (row.judgement.expected and cell.id in current):
-            facts = resolved_facts(new, cell, row.result.observed)
+        if cell.id in accepted or (row.judgement.expected and cell.matrix_id in current):
+            facts = resolved_facts(table.plan, cell, row.result.observed)
             matching = matching_entries(new.cases[cell.case], facts)
             if not judge_cell(cell.case, matching, row.result, row.checks).expected:
                 return False

@@ -7,7 +7,7 @@ from typing import Any
 from repromatrix.cli.options import DEFAULT_MATRIX, JsonOption, MatrixOption, WhereOption
 from repromatrix.environments.provider import open_matrix
 from repromatrix.environments.request import requests_of
-from repromatrix.hardware.inventory import refusal
+from repromatrix.hardware.inventory import named_twins, refusal
 from repromatrix.matrix.where import select
 from repromatrix.model import Cell, Plan
 from repromatrix.report.grid import spell
@@ -22,7 +22,8 @@ def command(
     plan = matrix.plan
     chosen = select(matrix, where or [])
     requests_of(plan, matrix.folder, {cell.variant for cell in chosen})  # reads requirements files
-    cells = [_cell_document(plan, cell) for cell in chosen]
+    twins = named_twins(plan, chosen)
+    cells = [_cell_document(plan, cell, twins.get(cell.id)) for cell in chosen]
     if not as_json:
         print(_listing(cells))
         return
@@ -33,8 +34,8 @@ def command(
     print(json.dumps({"cells": cells, "targets": targets}, indent=1))
 
 
-def _cell_document(plan: Plan, cell: Cell) -> dict[str, Any]:
-    reason = refusal(plan, cell)
+def _cell_document(plan: Plan, cell: Cell, twin: Cell | None) -> dict[str, Any]:
+    reason = f"this host's card fills {twin.target} instead" if twin else refusal(plan, cell)
     return {
         "id": cell.id,
         "case": cell.case,

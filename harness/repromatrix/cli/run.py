@@ -126,7 +126,7 @@ def command(
         earlier = store.read(run)
         last = earlier.shards[-1].options if earlier.shards else stated
         matrix, lock = _open_matrix(file, last.model_copy(update=given))
-        assignments = resume_run(matrix, store, earlier, given | {"file": str(file)})
+        assignments = resume_run(matrix, earlier, given | {"file": str(file)})
         asked_backends |= {shard.options.backend for shard in earlier.shards}
     else:
         matrix, lock = _open_matrix(file, stated)

@@ -61,6 +61,10 @@ def parse_capability(text: str) -> int | None:
     return int("".join(filter(None, found.groups()))) if found else None
 
 
+def names_a_card(wanted: str) -> bool:
+    return wanted.lower() != "any"
+
+
 def known_models() -> list[str]:
     return list(_table("models"))
 

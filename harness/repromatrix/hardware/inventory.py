@@ -7,7 +7,7 @@ import platform
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -100,6 +100,32 @@ def refusal(plan: Plan, cell: Cell) -> str | None:
     return inventory().serve(target, plan.cases[cell.case].gpus)[1] if target.gpu else None
 
 
+def named_twins(
+    plan: Plan,
+    cells: Iterable[Cell],
+    find_gpus: Callable[[Target, int], Sequence[Gpu]] = gpus_for,
+) -> dict[str, Cell]:
+    """Map cells for any card to the cells of named targets that would run the very same here."""
+
+    @cache
+    def cards(target: str, case: str) -> Sequence[Gpu]:
+        with contextlib.suppress(HarnessError):
+            return find_gpus(plan.targets[target], plan.cases[case].gpus)
+        return ()
+
+    def work(cell: Cell) -> object:
+        return cell.case, cell.variant, repr(cell.params), *cards(cell.target, cell.case)
+
+    is_named = {name: gpus.names_a_card(t.gpu) for name, t in plan.targets.items() if t.gpu}
+    named = {work(cell): cell for cell in reversed(plan.cells) if is_named.get(cell.target)}
+    twins = {}
+    for cell in cells:
+        is_open = is_named.get(cell.target) is False
+        if is_open and cards(cell.target, cell.case) and work(cell) in named:
+            twins[cell.id] = named[work(cell)]
+    return twins
+
+
 def require_runnable(plan: Plan, cell: Cell) -> None:
     if why := refusal(plan, cell):
         raise HarnessError(f"{cell.id} cannot run here: {why.rstrip('.')}.")
@@ -125,7 +151,7 @@ def _ask_nvml() -> Inventory:
     found, fault, absence = [], None, _NO_CARD
     for index in range(count):
         try:
-            gpu = _describe(pynvml.nvmlDeviceGetHandleByIndex(index))
+            gpu = _describe(pynvml.nvmlDeviceGetHandleByIndex(index), driver)
         except pynvml.NVMLError_NoPermission:  # a scheduler gave it to another job
             continue
         except pynvml.NVMLError as error:
@@ -141,7 +167,7 @@ def _ask_nvml() -> Inventory:
     return Inventory(tuple(found), driver, absence, fault, count - len(found))
 
 
-def _describe(handle: object) -> Gpu | None:
+def _describe(handle: object, driver: str) -> Gpu | None:
     """Return None for a GPU in MIG mode."""
     import pynvml
 
@@ -162,6 +188,7 @@ def _describe(handle: object) -> Gpu | None:
         name=pynvml.nvmlDeviceGetName(handle),
         capability=capability,
         memory=memory,
+        driver=driver,
     )
 
 

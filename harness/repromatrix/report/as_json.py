@@ -147,6 +147,7 @@ def cell_document(row: Row) -> dict[str, Any]:
     notes = judgement.note, judgement.suggestion, simulation_disagreement(row), *result.notes
     fields = vars(row) | vars(row.cell) | vars(result)
     fields.update(
+        target=row.target.name,
         expected=judgement.expected,
         checks={check.name: check.passed for check in row.checks},
         notes=list(filter(None, notes)),

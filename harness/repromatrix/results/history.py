@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 from repromatrix.disk.files import digest, own_dir, write_durably
 from repromatrix.errors import ReproMatrixError
+from repromatrix.hardware import gpus
 from repromatrix.model import Change, ChangeKind, FrozenModel, Status
+from repromatrix.results.cards import id_on
 from repromatrix.results.table import Row, Table, load_table
 from repromatrix.store.runs import Store
 
 WINDOW = 14  # earlier runs to compare with; a limit keeps reports fast as runs pile up
 
-_CACHE_VERSION = 7  # raise it when snapshots or verdicts change, to empty the cache
+_CACHE_VERSION = 8  # raise it when snapshots or verdicts change, to empty the cache
 _FILES, _SETTINGS = "the case's files", "the case's settings"  # their values are hashes
 
 Setup = dict[str, str]  # all that may explain a change, such as each package's version
@@ -75,11 +77,25 @@ def with_history(table: Table, store: Store, runs: Sequence[str]) -> Table:
     snapshots.append(_snapshot(table))
     rows = []
     for row in table.rows:
-        if changes := tuple(_changes(row.cell.id, snapshots)):
+        if changes := tuple(_changes(_key(row), snapshots)):
             latest = changes[-1] if changes[-1].run == table.run else None
             row = replace(row, changes=changes, change=latest)
         rows.append(row)
     return replace(table, rows=rows, earlier_runs=len(snapshots) - 1)
+
+
+def _key(row: Row) -> str:
+    """Each card and driver has its own history.
+
+    A target that names both keeps it from one of its drivers to the next, to show what an update
+    broke, unless several of them are side by side.
+    """
+    card, target = row.card, row.target
+    if card is None:
+        return row.cell.id
+    if target.driver and gpus.names_a_card(target.gpu or "") and row.cell.target == target.name:
+        card = card._replace(driver=target.driver)
+    return id_on(row.cell.matrix_id, card)
 
 
 def _stored_snapshot(store: Store, run: str) -> _Snapshot | None:
@@ -107,7 +123,7 @@ def _snapshot(table: Table) -> _Snapshot:
         settings[name] = digest([case.settings(), case.names_reference])
     setups: dict[Any, int] = {}
     suites: dict[Any, int] = {}
-    cells = {}
+    cells, keys = {}, {row.cell.id: _key(row) for row in table.rows}
     for row in table.rows:
         result = row.result
         if result.status in ("not-run", "error"):
@@ -118,14 +134,14 @@ def _snapshot(table: Table) -> _Snapshot:
             outcome = " and ".join(problems)
         is_unexplained = outcome == "fail unknown" and not result.tests
         tests = {test.id: test.status == "fail" for test in result.tests if test.status != "skip"}
-        cells[row.cell.id] = _Cell(
+        cells[keys[row.cell.id]] = _Cell(
             status=result.status,
             outcome=outcome,
             problems=problems,
             lacks_reference=row.lacks_reference,
             exception=result.exception if is_unexplained else None,
             only_tests_failed=result.only_tests_failed,
-            reference=row.cell.reference,
+            reference=keys.get(row.cell.reference or ""),
             setup=_index(_setup(row, settings[row.cell.case]), setups),
             tests=_index(tests, suites),
         )

@@ -10,7 +10,17 @@ from pathlib import Path
 from repromatrix.disk.files import is_test_file
 from repromatrix.errors import UsageError
 from repromatrix.matrix.load import Matrix, load_matrix
-from repromatrix.model import CASE_INPUTS, CASE_RULES, Case, Cell, Plan, Result, Shard
+from repromatrix.model import (
+    CASE_INPUTS,
+    CASE_RULES,
+    CardAndDriver,
+    Case,
+    Cell,
+    Plan,
+    Result,
+    Shard,
+)
+from repromatrix.results.cards import Cards
 from repromatrix.store.runs import Store, StoredRun
 from repromatrix.store.upgrade import with_new_defaults
 
@@ -27,12 +37,17 @@ class Merged:
     results: dict[str, Result]
     unfinished: set[str]  # cells that a host took on, and that have no result that is current
     simulated: set[str]  # cells whose result, even an error, is from a command that simulated them
+    cards: dict[str, CardAndDriver]  # by cell, even one that has no measurement
+    filled: dict[str, str]  # cells that ran as those of a named target, with their ids
 
 
-def merge(runs: Sequence[StoredRun], own: Collection[str] = ()) -> Merged:
+def merge(
+    runs: Sequence[StoredRun], own: Collection[str] = (), rules: Path | None = None
+) -> Merged:
     """Join all that hosts and resumed runs have stored.
 
-    `own` names the shards of the calling command, which outrank those of other hosts.
+    `own` names the shards of the calling command, which outrank those of other hosts. `rules` is
+    a matrix file, whose tolerances, references and expectations replace the stored ones.
     """
     shards: list[Shard] = []
     for run in runs:
@@ -40,7 +55,11 @@ def merge(runs: Sequence[StoredRun], own: Collection[str] = ()) -> Merged:
     shards.sort(key=lambda shard: shard.started)
     by_start = {shard.started: shard for shard in shards}
     ranked = _ranked(shards, own)
-    plan = _merged_plan(ranked)
+    plan, cards = merged_plan(ranked), Cards(runs, ranked)
+    if rules:
+        plan = with_current_rules(plan, rules)
+    if cards.other_ids:
+        plan, runs = cards.with_other_cells(plan), list(map(cards.kept_apart, runs))
     cases = {cell.id: cell.case for cell in plan.cells}
 
     @cache
@@ -65,9 +84,12 @@ def merge(runs: Sequence[StoredRun], own: Collection[str] = ()) -> Merged:
         # `--resume` repeats a cell's last command, so it could not finish an earlier one's.
         if cell in unsimulated and cell in shard.simulated and cell not in results:
             unfinished.setdefault(cell, unsimulated[cell])
+    for cell in cards.filled:  # which did run, as another cell
+        reasons.pop(cell, None)
     for cell, why in (reasons | unfinished).items():
         results.setdefault(cell, Result(cell=cell, status="not-run", evidence=why))
-    return Merged(plan, shards, results, set(unfinished), simulated)
+    plan = cards.in_columns(plan, results)
+    return Merged(plan, shards, results, set(unfinished), simulated, cards.of_cell, cards.filled)
 
 
 def _ranked(shards: Iterable[Shard], own: Collection[str]) -> list[Shard]:
@@ -82,7 +104,7 @@ def _is_replaced(result: Result, simulation: Result, shards: dict[str, Shard]) -
     return shard.started < (simulation.shard or "")
 
 
-def _merged_plan(shards: Sequence[Shard]) -> Plan:
+def merged_plan(shards: Sequence[Shard]) -> Plan:
     cells: dict[str, Cell] = {}
     cases, variants, targets, releases = {}, {}, {}, {}
     for shard in shards:

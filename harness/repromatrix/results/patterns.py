@@ -27,6 +27,7 @@ ByValue = dict[tuple[str | None, tuple[str, ...]], Cells]
 Labeller = Callable[[Key, str | None, tuple[str, ...]], str]
 
 GPU: Key = ("builtin", "gpu")
+DRIVER: Key = ("builtin", "driver")
 # What counts as short.
 _MOST_SELECTORS, _MOST_KEYS, _MOST_RANGES = 3, 3, 3
 # What bounds the time. That many sets of keys are all the short ones of 16 axes.
@@ -95,6 +96,8 @@ def short_label(key: Key, typed: str | None, seen: tuple[str, ...]) -> str:
     """Prefer the file's own spelling, unless it is as loose as `any` or `>=2`."""
     if key == GPU:
         return gpus.model_of(seen[0])
+    if key == DRIVER and typed is None:
+        return seen[0].partition(".")[0]
     if typed is None or typed == "any" or is_specifier(typed):
         return seen[0]
     return typed if any(value_matches(*key, text, typed) for text in seen) else seen[0]
@@ -327,7 +330,7 @@ class PatternFinder(SelectorFinder):
             spellings.append(axes)
         # Targets mostly differ in both their GPU and their driver, so the cause picks the key.
         if all(_blames_driver(row) for row in self.rows(wanted)):
-            spellings.sort(key=lambda axes: axes[0].key != ("builtin", "driver"))
+            spellings.sort(key=lambda axes: axes[0].key != DRIVER)
         return self.search(
             spellings,
             wanted | avoided,

@@ -11,6 +11,7 @@ from repromatrix.compare.records import compare, noise_between, series_errors
 from repromatrix.errors import HarnessError
 from repromatrix.matrix.where import find_id
 from repromatrix.model import MEASURED, Cell, Divergence, Plan, Result, Shard
+from repromatrix.results.cards import id_on
 from repromatrix.results.merge import merge, what_changed, with_current_rules
 from repromatrix.store.records import Records, read_stored
 from repromatrix.store.runs import Store
@@ -126,10 +127,13 @@ def newest_cell(store: Store, prefix: str) -> StoredCell:
         merged = merge([stored])
         plan = merged.plan
         cells = {cell.id: cell for cell in plan.cells}
+        for cell in plan.cells:  # `ID@card-driver` finds it in any run, even one of that card alone
+            if "@" in prefix and cell.id in merged.cards:
+                cells[id_on(cell.matrix_id, merged.cards[cell.id])] = cell
         known |= cells.keys()
         if name is None and any(candidate.startswith(prefix) for candidate in cells):
-            name = find_id(prefix, set(cells))
-        if name and (result := merged.results.get(name)):
+            name = find_id(prefix, {each for each in cells if ("@" in each) == ("@" in prefix)})
+        if name in cells and (result := merged.results.get(cells[name].id)):
             if result.status in MEASURED:
                 repeats = _stored_records(store, result)
                 return StoredCell(run, plan, cells[name], result, repeats, merged.shards[-1])
@@ -137,9 +141,8 @@ def newest_cell(store: Store, prefix: str) -> StoredCell:
             if result.simulation:
                 why = "it was only simulated, and a simulation computes no numbers"
     name = name or find_id(prefix, known)
-    raise HarnessError(
-        f"{name} has not been measured: {why}. Run it with `repromatrix run --where id={name}`."
-    )
+    again = f"repromatrix run --where id={name.partition('@')[0]}"
+    raise HarnessError(f"{name} has not been measured: {why}. Run it with `{again}`.")
 
 
 def _stored_records(store: Store, result: Result) -> list[Records]:

@@ -13,6 +13,7 @@ from repromatrix.errors import HarnessError, UsageError, suggest
 from repromatrix.matrix.selectors import Facts, resolved_facts
 from repromatrix.model import (
     MEASURED,
+    CardAndDriver,
     Case,
     Cell,
     Change,
@@ -30,7 +31,7 @@ from repromatrix.packages.frameworks import plain_name
 from repromatrix.predict.cells import Predictor
 from repromatrix.results.checks import Check, checks_of, failed
 from repromatrix.results.expectations import Judgement, judge_cell, matching_entries
-from repromatrix.results.merge import Merged, merge, with_current_rules
+from repromatrix.results.merge import Merged, merge
 from repromatrix.store.runs import Builds, Store, update_builds
 from repromatrix.util.text import count
 
@@ -56,6 +57,7 @@ class Row:
     changes: tuple[Change, ...] = ()  # in this run and those before it, oldest first
     change: Change | None = None  # the last of those, if it came in this run
     simulation_disagrees: bool = False  # with the prediction
+    card: CardAndDriver | None = None  # on which it ran, or was to run
 
     @cached_property
     def checks(self) -> list[Check]:
@@ -132,13 +134,14 @@ def load_table(
     for run in stored:
         update_builds(builds, run.builds)
         damaged += run.damaged
-    merged = merge(stored, own)
-    if matrix_path:
-        merged.plan = with_current_rules(merged.plan, matrix_path)
+    merged = merge(stored, own, matrix_path)
     plan, results = merged.plan, merged.results
 
     check_targets(plan, require)
-    silent_targets = set(require) - {cell.target for cell in plan.cells if cell.id in results}
+    silent_targets = set(require)
+    for cell in plan.cells:
+        if cell.id in results or cell.id in merged.filled:
+            silent_targets.discard(plan.targets[cell.target].name)
     for cell in plan.cells:
         if cell.target in silent_targets:
             why = "no host stored results for this target"
@@ -171,8 +174,8 @@ def _rows(merged: Merged, builds: Builds, comparer: Comparer) -> list[Row]:
         entries = matching_entries(case, facts)
 
         # A difference shows again only if the other cell runs too.
-        ids, other = cell.id, differs_from or cell.reference
-        if other not in (None, cell.id) and any(check.is_comparison for check in failed(checks)):
+        ids, other = cell.matrix_id, (differs_from or cell.reference or cell.id).partition("@")[0]
+        if other != ids and any(check.is_comparison for check in failed(checks)):
             ids += f",{other}"
         command = simulating_command(last) if cell.id in merged.simulated else plain_command
         row = Row(
@@ -190,6 +193,7 @@ def _rows(merged: Merged, builds: Builds, comparer: Comparer) -> list[Row]:
             expectation=entries.for_cell or next(iter(entries.for_tests), None),
             differs_from=differs_from,
             simulation_disagrees=predictor.disagrees_with_simulation(cell, result),
+            card=merged.cards.get(cell.id),
         )
         rows.append(row)
     return rows
@@ -267,7 +271,7 @@ def _gaps(rows: Sequence[Row], require: Sequence[str], simulated: set[str]) -> I
     for stack in dict.fromkeys(row.stack for row in rows):
         if stack not in installable:
             yield f"no variant of the stack {stack} could be installed"
-    not_run = Counter(row.cell.target for row in rows if row.is_not_run or row.cell.id in simulated)
+    not_run = Counter(row.target.name for row in rows if row.is_not_run or row.cell.id in simulated)
     for target in require:
         if not_run[target]:
             yield f"the required target {target} has {count(not_run[target], 'cell')} not run"

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,16 @@ from repromatrix.compare.comparer import Comparer
 from repromatrix.errors import UsageError
 from repromatrix.matrix.load import Matrix
 from repromatrix.matrix.where import select
-from repromatrix.model import Cell, Result, RunOptions, Shard
-from repromatrix.results.merge import merge
+from repromatrix.model import CardAndDriver, Cell, Result, RunOptions, Shard
+from repromatrix.results.merge import merged_plan
 from repromatrix.run.spec import CellSpec
 from repromatrix.store.records import read_stored
 from repromatrix.store.runs import Store, StoredRun
 from repromatrix.store.traces import has_whole_traces
 
 RUNS_SEARCHED = 30
+
+CardsByCell = Mapping[str, Collection[CardAndDriver]]  # those on which each would run now
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Assignment:
 
     options: RunOptions
     cells: list[Cell]
-    finished: Mapping[str, Result] = field(default_factory=dict)  # by the run's earlier commands
+    earlier: StoredRun = field(default_factory=StoredRun)  # the run that it resumes
     dropped: tuple[str, ...] = ()  # their cells that the matrix no longer has
     rerun_files: tuple[str, ...] = ()  # damaged files, whose cells run again
 
@@ -55,9 +57,7 @@ def reusable(
     return result if host_inputs() in (None, result.inputs) else None
 
 
-def resume_run(
-    matrix: Matrix, store: Store, run: StoredRun, given: dict[str, Any]
-) -> list[Assignment]:
+def resume_run(matrix: Matrix, run: StoredRun, given: dict[str, Any]) -> list[Assignment]:
     """Give each earlier command of a run again. The options in `given` replace theirs."""
     name = matrix.path.name
     shards = [shard for shard in run.shards if Path(shard.options.file).name == name]
@@ -87,8 +87,7 @@ def resume_run(
             groups.setdefault(options, []).append(cell)
     if not groups:
         groups[last.model_copy(update=given)] = []
-    finished = {cell: result for cell, result in _newest(run).items() if _is_whole(store, result)}
-    assignments = [Assignment(options, cells, finished) for options, cells in groups.items()]
+    assignments = [Assignment(options, cells, run) for options, cells in groups.items()]
     # Only the last one counts the damage as repaired, since by then all the others have run.
     assignments[-1].dropped = tuple(sorted(dropped - current))
     if not where:
@@ -128,12 +127,17 @@ def matrix_file(results: Path, run: str | None) -> Path | None:
     return None
 
 
-def recent_results(store: Store, cells: Sequence[Cell]) -> dict[str, Result]:
+def finished_results(store: Store, run: StoredRun, cards: CardsByCell) -> dict[str, Result]:
+    newest = _newest(run, cards)
+    return {cell: newest[cell] for cell in newest.keys() & cards if _is_whole(store, newest[cell])}
+
+
+def recent_results(store: Store, cards: CardsByCell) -> dict[str, Result]:
     """Return each cell's newest measurement in the latest runs, unless it was flaky."""
-    wanted, found = {cell.id for cell in cells}, {}
+    wanted, found = set(cards), {}
     for run_id in itertools.islice(store.recent_runs(), RUNS_SEARCHED):
         run = store.read(run_id)
-        newest = _newest(run)
+        newest = _newest(run, cards)
         flaky = _flaky_cells(store, run, newest) if wanted & newest.keys() else ()
         for cell, result in newest.items():
             if cell in wanted and cell not in flaky and _is_whole(store, result):
@@ -150,7 +154,7 @@ def _flaky_cells(store: Store, run: StoredRun, results: dict[str, Result]) -> se
     """A stored pass is flaky too, if comparing shows that its repeats or control runs disagree."""
     suspects = {cell for cell, result in results.items() if result.repeat > 1 or result.controls}
     if suspects:
-        plan = merge([run]).plan
+        plan = merged_plan(run.shards)
         comparer = Comparer(store.root, plan, results)
         for cell in plan.cells:
             if cell.id in suspects and comparer.compare(cell)[0].status != "flaky":
@@ -158,11 +162,14 @@ def _flaky_cells(store: Store, run: StoredRun, results: dict[str, Result]) -> se
     return suspects
 
 
-def _newest(run: StoredRun) -> dict[str, Result]:
+def _newest(run: StoredRun, cards: CardsByCell) -> dict[str, Result]:
     """Return each cell's newest measurement, or else simulation, unless it has a damaged file."""
     in_order = sorted(run.results, key=lambda result: (result.shard or "", result.finished))
     newest = {result.cell: result for result in in_order if result.simulation}
-    newest |= {result.cell: result for result in in_order if result.observed.time}
+    for result in in_order:
+        card = result.observed.card
+        if result.observed.time and (card is None or card in cards.get(result.cell, [card])):
+            newest[result.cell] = result
     for path in run.damaged:
         newest.pop(Path(path).name.rsplit(".", 2)[0], None)
     return newest

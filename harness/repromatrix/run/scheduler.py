@@ -21,13 +21,13 @@ from repromatrix.environments.lock import LockFile
 from repromatrix.environments.provider import environment_spec
 from repromatrix.environments.request import requests_of, snapshot_sources
 from repromatrix.errors import HarnessError, NoMatchingHostError
-from repromatrix.hardware.inventory import cpu_model, gpus_for
+from repromatrix.hardware.inventory import cpu_model, gpus_for, named_twins
 from repromatrix.matrix.load import Matrix
-from repromatrix.model import Cell, Gpu, Result, Shard, Target, Variant
+from repromatrix.model import CardAndDriver, Cell, Gpu, Result, Shard, Target, Variant
 from repromatrix.results.merge import merge
 from repromatrix.run.cell_output import CellOutput
 from repromatrix.run.redaction import Redactor, redactor_for
-from repromatrix.run.resume import Assignment, recent_results, reusable
+from repromatrix.run.resume import Assignment, finished_results, recent_results, reusable
 from repromatrix.run.simulation import as_simulated
 from repromatrix.run.spec import CellSpec, SpecFactory, passed_variables
 from repromatrix.run.worker import Worker, start_worker
@@ -82,9 +82,12 @@ class Scheduler:
         self._assignment, self._options = assignment, assignment.options
         self._executor, self._progress = executor, progress
         self._started = now()  # which names this command's shard of the run
-        self._cells = {cell.id: cell for cell in assignment.cells}
+        self._twins = named_twins(self._plan, assignment.cells, executor.gpus_for)
+        cells = [self._twins.get(cell.id, cell) for cell in assignment.cells]
+        self._cells = {cell.id: cell for cell in cells}
         self._gpus: list[Gpu] = []  # that the cells may use
         self._needs_gpu = False  # for a cell whose backend is ours to choose
+        self._cards: dict[str, set[CardAndDriver]] = {}  # by cell that will run
         self._not_run: dict[str, str] = {}  # why no host can measure each of these cells
         self._faults: dict[str, HarnessError] = {}  # of those, the ones that are our failure
         self._simulated: dict[str, SimulatedHost] = {}
@@ -95,22 +98,25 @@ class Scheduler:
         self._writer = ThreadPoolExecutor(1)
         self._writes: queue.SimpleQueue[tuple[Future[None], int]] = queue.SimpleQueue()
 
-        self._runnable = list(filter(self._match_hardware, assignment.cells))
+        self._runnable = list(filter(self._match_hardware, self._cells.values()))
         requests = requests_of(self._plan, matrix.folder, {cell.variant for cell in self._runnable})
         self._requests, self._hashes = snapshot_sources(requests, executor.scratch / "sources")
         self._hashes.pop(matrix.path.name, None)  # each case's settings are stored apart
         self._specs = SpecFactory(
             matrix, self._runnable, store.root, self._options.repeat, self._options.trace
         )
-        self._recent = recent_results(store, self._runnable) if self._options.changed else {}
+        self._finished = finished_results(store, assignment.earlier, self._cards)
+        self._recent = recent_results(store, self._cards) if self._options.changed else {}
 
     def _match_hardware(self, cell: Cell) -> bool:
         """Note the GPUs that the cell may use, or why it has none. Return whether it will run."""
         target, case = self._plan.targets[cell.target], self._plan.cases[cell.case]
         try:
-            self._gpus += self._executor.gpus_for(target, case.gpus)
             if target.gpu and self._plan.variants[cell.variant].is_built:
                 self._needs_gpu = True
+            gpus = self._executor.gpus_for(target, case.gpus)
+            self._gpus += gpus
+            self._cards[cell.id] = {gpu.card for gpu in gpus}
             return True
         except HarnessError as error:
             self._not_run[cell.id] = str(error)
@@ -119,7 +125,7 @@ class Scheduler:
                 return False
         if self._options.simulate and target.gpu:
             if host := host_for(target, case):
-                self._simulated[cell.id] = host
+                self._simulated[cell.id], self._cards[cell.id] = host, set()
             elif target.gpu.lower() != "any":
                 self._not_run[cell.id] += f", and {case.gpus} x {target.gpu} cannot be simulated"
         return cell.id in self._simulated
@@ -154,6 +160,8 @@ class Scheduler:
             selected=tuple(self._cells),
             not_run=self._not_run,
             simulated=tuple(self._simulated),
+            cards={cell: min(cards) for cell, cards in self._cards.items() if len(cards) == 1},
+            filled={cell: twin.id for cell, twin in self._twins.items()},
             command=command,
             cpu=cpu_model(),
             gpus=tuple(dict.fromkeys(self._gpus)),
@@ -202,7 +210,7 @@ class Scheduler:
                     else:
                         self._measured[cell.id] = spec
                     inputs = partial(self._executor.inputs, spec, held)
-                    if result := reusable(spec, self._assignment.finished, self._recent, inputs):
+                    if result := reusable(spec, self._finished, self._recent, inputs):
                         reused.append(result.model_copy(update={"shard": self._started}))
                     else:
                         specs.append(spec)

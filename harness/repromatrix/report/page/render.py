@@ -246,6 +246,7 @@ def _page_data(table: Table, case_grids: list[Grid]) -> dict[str, Any]:
             surprise=row.judgement.surprise,
             history=[f"{c.started[:10]}: {words.change_text(c)}" for c in row.changes],
         )
+        cell["target"] = row.cell.target  # its column
         if row.result.log:
             cell["tail"] = _log_tail(table.root / row.result.log, log_share * weights[row.cell.id])
         if row.simulation:

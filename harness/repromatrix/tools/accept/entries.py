@@ -4,11 +4,12 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from repromatrix.hardware import gpus
 from repromatrix.matrix.load import Matrix
 from repromatrix.matrix.selectors import Facts, matches, resolved_facts, typed_facts, value_matches
 from repromatrix.model import Cell, Expectation, Key, Observed, Plan, PytestResult, Selector, Term
@@ -21,6 +22,7 @@ from repromatrix.results.expectations import (
     unexplained_failures,
 )
 from repromatrix.results.patterns import (
+    DRIVER,
     GPU,
     Axis,
     Box,
@@ -104,9 +106,11 @@ class ListPlanner:
         measured = []
         for row in table.rows:
             if row.cell.case in cases and row.is_measured:
-                if row.cell.id in self._facts:  # the matrix still has it
+                if row.cell.matrix_id in self._facts:  # the matrix still has it
                     measured.append(row.cell.id)
                 self._facts[row.cell.id] = _facts(table.plan, row.cell, row.result.observed)
+                for number, other in enumerate(self._on_other_hosts(row)):
+                    self._facts[f"{row.cell.id} {number}"] = other
             elif row.result.status == "unavailable":  # it cannot run, so no selector need avoid it
                 self._facts.pop(row.cell.id, None)
         self._bit = {cell: 1 << position for position, cell in enumerate(self._facts)}
@@ -114,6 +118,21 @@ class ListPlanner:
         self._finder = _ExactFinder(matrix, list(self._facts.values()))
         self._no_selector: Cells = 0
         self.refused: dict[str, str] = {}  # the reason, by cell
+
+    def _on_other_hosts(self, row: Row) -> Iterator[CellFacts]:
+        """A cell for any card may also run on others, of which this result says nothing."""
+        if not row.card or gpus.names_a_card(row.target.gpu or ""):
+            return
+        own = self._facts[row.cell.id]
+        others = [(GPU, "any"), (DRIVER, "any")]
+        for entry in self._entries:
+            for term in entry.when:
+                if (key := (term.kind, term.name)) in (GPU, DRIVER):
+                    others += [(key, value) for value in term.values]
+        for key, value in dict.fromkeys(others):
+            is_own = any(value_matches(*key, text, value) for text in own.resolved.get(key, ()))
+            if value == "any" or not is_own:
+                yield CellFacts(own.typed, own.resolved | {key: (value,)}, is_measured=True)
 
     def plan(self, unexpected: Sequence[Row]) -> ListChange:
         needs = {}
@@ -334,7 +353,7 @@ class _ExactFinder(SelectorFinder):
     def __init__(self, matrix: Matrix, cells: list[CellFacts]) -> None:
         self._cells, self.everything = cells, (1 << len(cells)) - 1
         typed = [cell.typed for cell in cells]
-        keys = list(dict.fromkeys(itertools.chain(*typed)))
+        keys = list(dict.fromkeys(itertools.chain(*typed, [DRIVER])))
         keys.sort(key=lambda key: key_rank(key, _BUILTIN_ORDER))
         if not matrix.names_targets:  # they are named for this host's GPUs, which others refuse
             keys.remove(("builtin", "target"))
@@ -395,7 +414,7 @@ class _ExactFinder(SelectorFinder):
 
 
 def _as_typed(key: Key, typed: str | None, seen: tuple[str, ...]) -> str:
-    return typed or seen[0]
+    return typed or (short_label(key, typed, seen) if key == DRIVER else seen[0])
 
 
 def _as_installed(key: Key, typed: str | None, seen: tuple[str, ...]) -> str:
