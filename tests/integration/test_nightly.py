@@ -1,4 +1,4 @@
-"""The workflows, and results from several hosts."""
+"""The workflows of `init --ci github` at work, and results from several hosts."""
 
 import itertools
 import json
@@ -9,10 +9,9 @@ import subprocess
 import pytest
 
 from repromatrix.environments import conda
-from support.framework_index import add_frameworks
+from support.act import FORGE, GitHub
 from support.gpu_host import A100, ALLOCATE, T4
 from support.project import HERE, REPOSITORY
-from support.workflow import Night, load
 
 TARGETS = """
     targets:
@@ -24,20 +23,79 @@ CASES = "cases: {c: {run: drift.py, params: {seconds: 0.1}, tolerance: 1e-3}}"
 DRIFT = "probe.record('x', 1.0 if probe.device == 'cpu' else 1.0001)\n"
 
 
-def test_actionlint(tmp_path):
-    conda.install(conda.solve(["actionlint", "shellcheck"], None), tmp_path)
-    workflows = list((REPOSITORY / ".github" / "workflows").iterdir())
+def test_actionlint_and_zizmor_pass_our_workflows_and_a_users(project, tmp_path):
+    """Between them, they take every branch of the templates."""
+    conda.install(conda.solve(["actionlint", "shellcheck", "zizmor"], None), tmp_path)
+    project.write("pyproject.toml", "[tool.setuptools_scm]")
+    project.write("drift.py", "")
+    project.write(".gitmodules", "")
+    project.write(".github/workflows/docs.yml", "# mkdocs gh-deploy")
+    project.matrix(
+        "stacks: {s: {packages: {lib: .}}}\ntargets: {t4: {gpu: T4, runner: t4}}\n", CASES
+    )
+    subprocess.run(["git", "init", "-q", project.folder], check=True)
+    project.cli("init", "--ci", "github", "--install-from", f"git+{FORGE}/tools/repromatrix@v1")
+    theirs = sorted(project.folder.glob(".github/workflows/repromatrix-*"))
+    for line in ("setup-python", "fetch-depth: 0", "submodules: recursive", "--simulate"):
+        assert line in theirs[0].read_text()
+
+    workflows = [*theirs, *REPOSITORY.glob(".github/workflows/*")]
+    assert len(workflows) == 6
     path = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
-    done = subprocess.run(["actionlint", *workflows], env=path, capture_output=True, text=True)
-    assert (len(workflows), done.returncode, done.stdout) == (3, 0, "")
+    for linter in (["actionlint"], ["zizmor", "--offline", "--strict-collection", "--no-config"]):
+        done = subprocess.run([*linter, *workflows], env=path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_no_pull_request_reaches_a_gpu_runner_and_those_can_only_read():
-    nightly, tests = load("nightly.yml"), load("tests.yml")
-    assert set(nightly[True]) == {"schedule", "workflow_dispatch"}  # YAML reads `on` as true
-    assert nightly["jobs"]["measure"]["permissions"] == tests["permissions"] == {"contents": "read"}
-    assert {job["runs-on"] for job in tests["jobs"].values()} == {"ubuntu-24.04"}
-    assert nightly["jobs"]["publish"]["if"] == "always()"
+@pytest.mark.slow
+def test_a_pull_request_and_two_nights_of_which_one_lacks_a_runner(
+    project, gpu_host, unshare, tmp_path
+):
+    github = GitHub(tmp_path)
+    shutil.copytree(REPOSITORY / "harness", tmp_path / "source/harness")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(REPOSITORY / name, tmp_path / "source")
+    github.push(tmp_path / "source", "tools/repromatrix")
+    install = ["install", "-q", "--no-deps", "--target", tmp_path / "installed"]
+    source = f"git+{FORGE}/tools/repromatrix"
+    subprocess.run([github.pip, *install, source], env=os.environ | github.env, check=True)
+
+    project.write("my checks/drift.py", ALLOCATE, DRIFT)
+    project.write("my checks/gpu.yaml", HERE, TARGETS, CASES)
+    no_gpu = dict(project.env)
+    gpu_host(T4, A100)
+    host = dict(project.env)
+    project.env["PYTHONPATH"] = str(tmp_path / "installed")
+    project.cli("init", "--ci", "github", "-f", "my checks/gpu.yaml")
+    github.push(project.folder, "user/lib")
+
+    check = github.run(unshare, "user/lib", "pull_request", no_gpu)
+    assert check.jobs == {"check": "success"}
+    assert "# Compatibility table" in check.summary
+
+    first = github.run(unshare, "user/lib", "schedule", host)
+    assert list(first.jobs.values()) == ["success"] * 5
+    assert published(first)["a100"]["divergence"]["verdict"] == "within"
+
+    project.write("my checks/drift.py", ALLOCATE, DRIFT.replace("1.0001", "1.1"))
+    github.push(project.folder, "user/lib")
+    runners = {"cpu": "ubuntu-24.04", "a100": "self-hosted a100"}
+    second = github.run(unshare, "user/lib", "schedule", host, runners, missing="t4")
+    assert sorted(second.jobs.values()) == ["failure", "success", "success", "success"]
+    assert second.jobs["publish"] == "failure"
+    cells = published(second)
+    assert (cells["t4"]["status"], cells["cpu"]["status"]) == ("not-run", "pass")
+    assert cells["a100"]["change"]["kind"] == "newly-diverged"
+    assert "the required target t4 has 1 cell not run" in second.summary
+
+    forge, branch = tmp_path / "forge/user/lib", "repromatrix-my-checks-gpu-history"
+    assert github.git(forge, "ls-tree", "--name-only", branch).split() == ["nightly-2", "nightly-3"]
+    assert github.git(forge, "rev-list", "--count", branch) == "1\n"
+
+
+def published(night):
+    cells = json.loads((night.site / "index.json").read_text())["cells"]
+    return {cell["target"]: cell for cell in cells}
 
 
 @pytest.fixture
@@ -49,61 +107,6 @@ def hosts(project, gpu_host):
         "t4": plain | gpu_host(T4).env,
         "a100": plain | gpu_host(A100).env,
     }
-
-
-def test_three_nights_of_which_one_has_a_dead_runner(
-    project, hosts, index, tmp_path, throwaway_cache
-):
-    def night(number, hosts):
-        this = Night(project.folder, tmp_path, number)
-        if number == 1:  # on the other nights, the table is published without this job's page
-            assert this.job("wheels", project.env | add_frameworks(index))
-        jobs = this.run(hosts)
-        assert (this.folder / "site" / "index.html").exists()
-        cells = json.loads((this.folder / "site" / "index.json").read_text())["cells"]
-        return jobs, {cell["target"]: cell for cell in cells}, this.summary.read_text()
-
-    project.matrix(HERE, TARGETS, CASES)
-    jobs, cells, _ = night(1, hosts)
-    assert jobs == dict.fromkeys(["plan", "cpu", "t4", "a100", "publish"], True)
-    assert cells["a100"]["divergence"]["verdict"] == "within"
-    assert "pip install torch==2.12.0" in (tmp_path / "1/site/check.html").read_text("utf-8")
-    assert 'href="./check.html"' in (tmp_path / "1/site/index.html").read_text("utf-8")
-    assert list(tmp_path.glob("caches/wheels-*/*.json"))
-
-    jobs, cells, summary = night(2, {label: env for label, env in hosts.items() if label != "t4"})
-    assert not jobs["publish"]
-    assert (cells["t4"]["status"], cells["a100"]["status"]) == ("not-run", "pass")
-    assert "the required target t4 has 1 cell not run" in summary
-
-    project.write("drift.py", ALLOCATE, DRIFT.replace("1.0001", "1.1"))
-    jobs, cells, summary = night(3, hosts)
-    assert not jobs["publish"]
-    assert cells["t4"]["change"]["kind"] == "newly-diverged"
-    assert "Against the 2 runs before: 2 newly diverged" in summary
-
-
-@pytest.mark.parametrize(
-    ("states", "cancelled"),
-    [(["queued"], True), (["in_progress queued"] * 40 + ["in_progress completed"], False)],
-)
-def test_the_deadline_cancels_only_for_a_runner_that_never_comes(
-    project, tmp_path, states, cancelled
-):
-    answers = [
-        {"jobs": [{"name": "measure t", "status": s} for s in now.split()]} for now in states
-    ]
-    project.write("bin/answers", "\n".join(map(json.dumps, answers)))
-    project.write("bin/sleep", "#!/bin/sh\n").chmod(0o755)
-    gh = """
-        #!/bin/sh
-        cd "$(dirname "$0")"
-        case "$*" in */cancel) touch cancelled;; *) head -1 answers; sed -i '1{$!d}' answers;; esac
-    """
-    project.write("bin/gh", gh).chmod(0o755)
-    host = {"PATH": f"{project.folder / 'bin'}:{os.environ['PATH']}"}
-    assert Night(project.folder, tmp_path, 1).job("deadline", host) is not cancelled
-    assert (project.folder / "bin" / "cancelled").exists() is cancelled
 
 
 def test_three_hosts_merge_in_any_order_into_what_one_host_makes(project, hosts, gpu_host):

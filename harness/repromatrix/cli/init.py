@@ -4,7 +4,7 @@ import os
 import shlex
 import textwrap
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -35,8 +35,38 @@ def command(
     as_of: Annotated[
         str | None, typer.Option(metavar="DAY", help="Use only packages released by this day.")
     ] = None,
+    ci: Annotated[
+        Literal["github"] | None,
+        typer.Option(help="Write a pull-request check and a nightly workflow for the matrix."),
+    ] = None,
+    install_from: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="Where the workflows get repromatrix: a URL, or a path in this repository. "
+            "[default: where this one came from]",
+        ),
+    ] = None,
 ) -> None:
     """Write a working matrix file, for your script or project, or with an example."""
+    if install_from and not ci:
+        raise UsageError("--install-from is for the workflows. Add --ci github.")
+    if not ci or path or from_report or as_of:
+        _write_matrix(path, file, from_report, as_of)
+    if ci:
+        from repromatrix.tools.init.workflows import write_workflows  # slow to import
+
+        _show(write_workflows(file, install_from))
+
+
+def _show(remarks: list[str]) -> None:
+    for remark in remarks:
+        print(textwrap.fill(remark, 100, break_on_hyphens=False, break_long_words=False))
+
+
+def _write_matrix(
+    path: Path | None, file: Path, from_report: Path | None, as_of: str | None
+) -> None:
     if os.path.lexists(file):
         raise UsageError(f"{file} already exists. Edit it, or name a new file with -f.")
     try:
@@ -66,7 +96,6 @@ def command(
             print(f"It is incomplete: it never defines {', '.join(undefined)}.")
         print("Read it first. It runs only in a container, unless you give --backend local.")
         options["--backend"] = "docker"
-    for remark in draft.remarks:
-        print(textwrap.fill(remark, 100, break_on_hyphens=False, break_long_words=False))
+    _show(draft.remarks)
     written = " and ".join(map(str, [file, *draft.files]))
     print(f"Wrote {written}. Next: {shlex.join(['repromatrix', 'run', *repeat_options(options)])}")

@@ -135,8 +135,8 @@ class GitCheckout:
 
     def revision(self) -> str:
         """Changes when the version may: with a commit, a tag or a branch."""
-        described = _git(self.top, "describe", "--tags", "--always", "--long")
-        return described + _git(self.top, "rev-parse", "--abbrev-ref", "HEAD")
+        described = git_output(self.top, "describe", "--tags", "--always", "--long")
+        return described + git_output(self.top, "rev-parse", "--abbrev-ref", "HEAD")
 
     def history(self) -> list[Path]:
         """List what git needs to describe a commit. Its settings may hold a token."""
@@ -154,10 +154,10 @@ class GitCheckout:
         for pattern in ("HEAD", "index", "sharedindex.*"):
             for file in self.own_folder.glob(pattern):
                 shutil.copy2(file, copy / ".git")
-        tracked = _git(self.top, "ls-files", "-z").split("\0")
-        changed = _git(self.top, "ls-files", "-z", "--modified").split("\0")
+        tracked = git_output(self.top, "ls-files", "-z").split("\0")
+        changed = git_output(self.top, "ls-files", "-z", "--modified").split("\0")
         unchanged = "\0".join(set(tracked) - set(changed))
-        _git(copy, "update-index", "--assume-unchanged", "-z", "--stdin", given=unchanged)
+        git_output(copy, "update-index", "--assume-unchanged", "-z", "--stdin", given=unchanged)
 
 
 def versioning_checkout(project: Path) -> GitCheckout | None:
@@ -166,13 +166,13 @@ def versioning_checkout(project: Path) -> GitCheckout | None:
     asks_git = any(_VERSION_FROM_GIT.search(file.read_bytes()) for file in files if file.is_file())
     if not (asks_git and shutil.which("git")):
         return None
-    said = _git(project, "rev-parse", "--show-toplevel", "--git-dir", "--git-common-dir")
+    said = git_output(project, "rev-parse", "--show-toplevel", "--git-dir", "--git-common-dir")
     folders = [(project / line).resolve() for line in said.splitlines()]
     return GitCheckout(*folders) if folders else None
 
 
-def _git(folder: Path, *arguments: str, given: str = "") -> str:
-    """Return nothing if git fails, as it does outside a repository. The build then says why."""
+def git_output(folder: Path, *arguments: str, given: str = "") -> str:
+    """Return nothing if git fails, as it does outside a repository."""
     command = ["git", "-C", str(folder), *arguments]
     done = run_command(command, input=given, errors="surrogateescape")
     return "" if done.returncode else done.stdout
