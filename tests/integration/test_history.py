@@ -8,6 +8,7 @@ from repromatrix.model import Case, Cell, Observed, Plan, Result, Shard, Target,
 from repromatrix.results import history
 from repromatrix.results.table import load_table
 from repromatrix.store.runs import FORMAT, Store, now
+from support.project import HERE
 from support.stored_runs import StoredRun, fails, suite
 
 PLAN = Plan(
@@ -147,3 +148,13 @@ def test_an_upgrade_that_breaks_a_case_is_shown_once(project, index):
     assert project.run(status=1)[0]["change"] is None
     assert said in project.cli("report", "--format", "html", status=1).stdout
     assert project.json("report", "--run", first)["cells"][0]["change"] is None
+
+
+def test_a_divergence_is_not_new_after_a_run_whose_records_are_gone(project):
+    """The nightly keeps no large records."""
+    project.scripts(c="import os\nprint('loss', os.environ['X'])")
+    project.matrix(HERE.replace("}}", ", env: {X: [1.5, 2.5]}}}"), "cases: {c: {run: c.py}}")
+    project.run(status=1)
+    for stored in project.folder.glob("results/runs/*/records/*"):
+        stored.unlink()
+    assert [cell["change"] for cell in project.run(status=1)] == [None, None]

@@ -114,6 +114,14 @@ def test_a_matrix_in_a_subfolder_gets_its_own_workflows_at_the_top(repository, p
     assert "deploy-pages" in before
 
 
+def test_one_command_writes_the_matrix_too_and_can_be_repeated_with_a_source(project):
+    project.scripts(bug="print(1)")
+    init = ["init", "bug.py", "--ci", "github", "--install-from"]
+    assert "on no index" in project.cli(*init, "repromatrix", status=2).stderr
+    assert "matrix.yaml already exists, and is used" in project.cli(*init, SOURCE).stdout
+    assert len(list(project.folder.glob(".github/workflows/*"))) == 2
+
+
 def test_an_unedited_workflow_is_replaced_and_an_edited_one_is_not(repository):
     matrix = repository / "matrix.yaml"
     write_workflows(matrix, SOURCE)

@@ -51,7 +51,10 @@ def command(
     """Write a working matrix file, for your script or project, or with an example."""
     if install_from and not ci:
         raise UsageError("--install-from is for the workflows. Add --ci github.")
-    if not ci or path or from_report or as_of:
+    describes_matrix = path or from_report or as_of
+    if ci and describes_matrix and file.exists():
+        print(f"{file} already exists, and is used as it is.")
+    elif describes_matrix or not ci:
         _write_matrix(path, file, from_report, as_of)
     if ci:
         from repromatrix.tools.init.workflows import write_workflows  # slow to import

@@ -207,6 +207,8 @@ def _changes(cell_id: str, snapshots: list[_Snapshot]) -> Iterator[Change]:
         before, after = _outcomes(states[-2].cell, cell)
         if before == after and not broke and not fixed:
             continue
+        if before == "pass" and states[-2].cell.lacks_reference and cell.differs_from_reference:
+            continue  # it may have differed then too
         changed = _differences(states[-2].setup, now.setup)
         if cell.reference != cell_id:
             changed += _changes_in_reference(states[-2], now, changed)

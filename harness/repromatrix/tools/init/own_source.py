@@ -106,4 +106,4 @@ def _committed(path: Path, repository: Path) -> str:
 
 
 def _unknown(why: str) -> UsageError:
-    return UsageError(f"The workflows must install repromatrix, but {why}. {_HOW}")
+    return UsageError(f"The workflows must install repromatrix, but {why}.\n{_HOW}")
