@@ -16,6 +16,7 @@ from repromatrix.environments import conda
 
 SHOW = "import lib, mine, os, sys; print(*sys.version_info[:2], lib.__version__, os.getenv('MODE'))"
 MODE = 'a "$b" \\c'
+BUG = f"{SHOW}\nfrom repromatrix import probe\nassert probe.param('batch', 6) < 10, 'the bug'"
 
 
 @pytest.fixture
@@ -29,8 +30,10 @@ def export(project, index):
     project.matrix(
         "stacks: {s: {python: 3.11, requirements: r.txt, override: lib, without: heavy, ",
         f"packages: {{lib: 2.0, mine: ./mine}}, env: {{MODE: '{MODE}'}}}}}}\n",
-        "cases: {c: {run: [-V]}}",
+        "cases: {c: {run: bug.py, params: {batch: [12]}}}",
     )
+    project.scripts(bug=BUG)
+    project.write("mine/.env", "TOKEN=secret")
 
     def write(form, name):
         project.cli("export", "c-", "--format", form, "-o", name)
@@ -88,24 +91,30 @@ def test_a_conda_file_installs_with_micromamba(project, export, tmp_path):
 
 @pytest.mark.docker
 @pytest.mark.slow
-def test_a_dockerfile_builds(project, export, engine):
+def test_a_dockerfile_builds_and_runs_its_cell(project, export, engine):
     # The base must trust what this host trusts, since an index may be behind a proxy.
     shutil.copy(ssl.get_default_verify_paths().cafile, project.folder / "trusted.pem")
     names = ("SSL_CERT_FILE", "MAMBA_SSL_VERIFY")
-    steps = f"FROM {os.environ['REPROMATRIX_BASE_IMAGE']}\nCOPY trusted.pem /\n"
+    label = f"repromatrix-test={os.getpid()}"  # which every stage inherits
+    steps = f"FROM {os.environ['REPROMATRIX_BASE_IMAGE']}\nLABEL {label}\nCOPY trusted.pem /\n"
     project.write("base", steps, *(f"ENV {name}=/trusted.pem\n" for name in names))
     build = ["docker", "build", "--quiet", "--network", "host"]
     base = run(project, *build, "-f", "base", ".").strip()
     image = run(
         project, *build, "--build-arg", f"BASE={base}", "-f", export("dockerfile", "out"), "."
     ).strip()
+    start = ["docker", "run", "--rm", "--network", "none", "--user", "12345", image]
     try:
-        shown = run(
-            project, "docker", "run", "--rm", "--network", "none", image, "python", "-c", SHOW
-        )
+        done = subprocess.run(start, capture_output=True, text=True)
+        by_hand = run(project, *start, "python", "-c", SHOW)
+        files = run(project, *start, "sh", "-c", "find /case /opt/env/conda-meta /src || true")
     finally:
-        engine.remove_image(image)
-    assert shown == f"3 11 2.0 {MODE}\n"
+        engine.prune_images({"label": label})
+    assert (done.returncode, done.stdout) == (1, f"3 11 2.0 {MODE}\n"), done.stderr
+    assert "AssertionError: the bug" in done.stderr
+    assert by_hand == done.stdout
+    assert "/case/bug.py" in files
+    assert not re.search(r"\.env|r\.txt|conda-meta|/src", files)
 
 
 def test_what_cannot_be_exported_is_said(project, index):

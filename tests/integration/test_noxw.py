@@ -7,16 +7,14 @@ import sys
 from support.project import REPOSITORY
 
 SESSION = "import nox\n@nox.session(python=False)\ndef hello(session): print('started')"
-NO_ENSUREPIP = "import sys; sys.modules['ensurepip'] = None"
 
 
-def test_it_starts_with_no_ensurepip(project):
+def test_it_starts_without_using_ensurepip(project):
     subprocess.run([sys.executable, "-m", "venv", project.folder / "host"], check=True)
     shutil.copy(REPOSITORY / "noxw", project.folder)
     project.write("noxfile.py", SESSION)
-    project.write("hidden/sitecustomize.py", NO_ENSUREPIP)
     project.command = [project.folder / "host/bin/python", "noxw"]
-    project.env |= {"PATH": "/nowhere", "PYTHONPATH": str(project.folder / "hidden")}
+    project.env["PATH"] = "/nowhere"
     assert project.cli("-s", "hello").stdout == "started\n"
     assert not (project.folder / ".noxw/bin/pip").exists()  # which ensurepip would have put there
     assert not (project.folder / "host/bin/nox").exists()

@@ -97,5 +97,3 @@ def test_what_a_dockerfile_cannot_hold_is_refused(asking):
         Export(
             asking(sources=[SourcePackage(location="../a", folder=asking().folder)]), LOCKED, {}
         ).dockerfile("b")
-    with pytest.raises(UsageError, match="several lines"):
-        Export(asking(), LOCKED, {"A": "b\nc"}).dockerfile("b")

@@ -18,9 +18,7 @@ INFERRED = "This error has several causes, and the log does not say which. This 
 # An exception inside a sentence, or behind a logger's prefix.
 QUOTED_EXCEPTION = re.compile(r"\b([A-Z]\w+(?:Error|Exception)): ")
 
-_EXIT_HANDLER = re.compile(
-    r"Error in atexit\._run_exitfuncs|Exception ignored in:? atexit callback"
-)
+EXIT_HANDLER = re.compile(r"Error in atexit\._run_exitfuncs|Exception ignored in:? atexit callback")
 _NUMBER = re.compile(r"\d+")
 _ERROR_CODE = re.compile(r"(?i)code|error|fail|signal|xid|status")  # here a number may be the cause
 _ABORT_MESSAGE = re.compile(r"what\(\):|terminate called after|Check failed")
@@ -64,7 +62,7 @@ def classify(log: str, setup: Setup = UNKNOWN_SETUP) -> Classification:
 def exit_handler_failure(log: str, setup: Setup) -> Classification | None:
     """Classify an exception in an atexit handler, after which Python still exits 0."""
     tail = log[-TAIL_CHARACTERS:]
-    found = _EXIT_HANDLER.search(tail)
+    found = EXIT_HANDLER.search(tail)
     return classify(tail[found.start() :], setup) if found else None
 
 

@@ -1,25 +1,85 @@
 """A locked environment as a file for pip, conda or Docker, for someone who lacks repromatrix."""
 
+import base64
+import gzip
+import io
 import json
 import os
 import re
 import shlex
+import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
+from more_itertools import constrained_batches, sliced
 
 from repromatrix.environments import conda
 from repromatrix.environments.contents import CUDA_LINKS, SHARED_LIBRARY, variables_for
 from repromatrix.environments.lock import CondaPackage, LockedEnvironment
 from repromatrix.environments.request import PRE, EnvironmentRequest
 from repromatrix.errors import UsageError
+from repromatrix.incell.repromatrix_standalone import CASE
 from repromatrix.packages.frameworks import plain_name
 from repromatrix.util.credentials import CUT, without_credentials
 from repromatrix.util.text import list_some
 
-_PREFIX, _COMPILERS = Path("/opt/env"), Path("/opt/compilers")
+PREFIX, _COMPILERS = Path("/opt/env"), Path("/opt/compilers")
+_LONGEST_STEP = 60_000  # bytes, since Linux limits the length of one argument
+
+
+@dataclass(frozen=True)
+class CaseLayer:
+    """What an image needs, beyond its environment, to run one cell."""
+
+    folder: Path
+    names: Sequence[str]  # of the files and folders in it that the cell gets
+    own_files: Mapping[str, bytes]  # by their path in the image
+    variables: Mapping[str, str]
+    command: Sequence[str]
+    notices: Sequence[str]
+
+    def files(self) -> dict[str, bytes | Path | None]:
+        files: dict[str, bytes | Path | None] = {CASE: None, **self.own_files}
+        for name in self.names:
+            path = self.folder / name
+            files[f"{CASE}/{name}"] = None if path.is_dir() else path
+        return files
+
+    def dockerfile(self) -> str:
+        """Return what follows a stage that is named `environment`."""
+        if odd := [name for name in self.names if not name.isprintable()]:
+            raise UsageError(f"A Dockerfile cannot name {odd[0]!r}. Use --format image.")
+        archive = io.BytesIO()
+        with tarfile.open(fileobj=archive, mode="w") as tar:
+            for name, data in self.own_files.items():
+                entry = tarfile.TarInfo(name.lstrip("/"))
+                entry.size, entry.mode = len(data), 0o755
+                tar.addfile(entry, io.BytesIO(data))
+        packed = base64.b64encode(gzip.compress(archive.getvalue(), mtime=0)).decode()
+        lines = [
+            "",
+            "# Of the matrix folder, only the files that are listed here reach the image.",
+            "FROM ${BASE} AS files",
+            "USER 0",
+            "COPY . /context",
+            *_write_file([".", *(f"./{name}" for name in self.names)], "/tmp/case.txt"),
+            "RUN tar -cf /tmp/case.tar -C /context --no-recursion --no-unquote -T /tmp/case.txt",
+            f"RUN mkdir -p /out{CASE} && tar -xof /tmp/case.tar -C /out{CASE}",
+            "# repromatrix's probe and hooks, and the cell's settings, as a tar.gz.",
+            *_write_file(list(sliced(packed, 4000)), "/tmp/ours.txt"),
+            "RUN base64 -d /tmp/ours.txt | tar -xzC /out && chmod -R a+rwX /out/*",
+            "",
+            "FROM environment",
+            "COPY --from=files /out /",
+        ]
+        for name, value in self.variables.items():
+            special = r'["\\]|\$(?!PATH\b)' if name == "PATH" else r'["$\\]'
+            escaped = re.sub(special, r"\\\g<0>", value)
+            lines.append(f'ENV {name}="{escaped}"')
+        lines += [f"WORKDIR {CASE}", "ENTRYPOINT []", f"CMD {json.dumps(self.command)}", ""]
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -66,7 +126,10 @@ class Export:
         return self._file(header, [text.removesuffix("\n")])
 
     def dockerfile(self, base: str) -> str:
-        lines = [f"ARG BASE={base}", "FROM ${BASE}", *self._conda_steps(), "WORKDIR /src"]
+        """Return the stage `environment`, which has nothing of its build: no source, and no URL."""
+        settings = [f"ENV {name}={value}" for name, value in self.image_variables().items()]
+        lines = [f"ARG BASE={base}", "FROM ${BASE} AS build", *self._conda_steps(), *settings]
+        lines.append("WORKDIR /src")
         local = [source.location for source in self.request.sources if not source.is_git]
         for path in map(self._relative, local + self.request.wheel_folders()):
             if path.startswith(".."):
@@ -76,41 +139,43 @@ class Export:
                 )
             lines.append(f"COPY {json.dumps([path, path])}")
         lines += self._pip_steps()
-        for name, value in self._public_variables().items():
-            if "\n" in value:
-                raise UsageError(f"A Dockerfile cannot set {name}, whose value has several lines.")
-            escaped = re.sub(r'["$\\]', r"\\\g<0>", value)
-            lines.append(f'ENV {name}="{escaped}"')
-        return self._file(["In the matrix folder: docker build -f THIS_FILE ."], lines)
+        lines.append(f"RUN python -m compileall -qq -j0 {PREFIX}/lib; rm -rf /opt/*/conda-meta")
+        lines += ["", "FROM ${BASE} AS environment"]
+        for prefix in (PREFIX, _COMPILERS) if self.locked.compilers else (PREFIX,):
+            lines.append(f"COPY --from=build {prefix} {prefix}")
+        return self._file([], lines + settings)
+
+    def image_variables(self) -> dict[str, str]:
+        path, toolkit = "$PATH", None
+        if self.locked.compilers:
+            path += f":{_COMPILERS}/bin"
+        if self.locked.cuda_libraries:
+            toolkit = PREFIX
+            if "cuda-cudart-dev" in self.locked.versions():  # which puts headers in `targets`
+                toolkit /= f"targets/{self.request.machine.replace('aarch64', 'sbsa')}-linux"
+        return variables_for(PREFIX, path, toolkit)
 
     def _conda_steps(self) -> Iterator[str]:
-        """Give the image what a cell has: the prefix, its variables and the locked compilers."""
+        """Give the image what a cell has: the prefix and the locked compilers."""
         locked, tools = self.locked, "bzip2 ca-certificates"
         if self.request.sources or locked.without_wheels:
             tools += " git" if locked.compilers else " g++ git"
         yield f"RUN apt-get update && apt-get install -y --no-install-recommends {tools}"
         yield f"ADD {_public_url(conda.installer_url())} /tmp/micromamba.tar.bz2"
         yield "RUN tar -xjf /tmp/micromamba.tar.bz2 -C /usr/local bin/micromamba"
-        yield from _create(_PREFIX, locked.conda)
-        path, toolkit = "$PATH", None
+        yield from _create(PREFIX, locked.conda)
         if locked.compilers:
             yield from _create(_COMPILERS, locked.compilers)
-            path += f":{_COMPILERS}/bin"
         if locked.cuda_libraries:
             yield _link_libraries(locked.cuda_libraries)
-            toolkit = _PREFIX
-            if "cuda-cudart-dev" in locked.versions():  # which puts headers in `targets`
-                toolkit /= f"targets/{self.request.machine.replace('aarch64', 'sbsa')}-linux"
-        for name, value in variables_for(_PREFIX, path, toolkit).items():
-            yield f"ENV {name}={value}"
 
     def _pip_steps(self) -> Iterator[str]:
         if not (lines := self.pip_lines(with_hashes=True)):
             return
-        yield _write_file(lines, "/tmp/requirements.txt")
+        yield from _write_file(lines, "/tmp/requirements.txt")
         channel = shlex.quote(without_credentials(conda.channel_url()))
         yield f"RUN micromamba create -y -p /opt/uv -c {channel} uv && micromamba clean -ay"
-        step = f"RUN /opt/uv/bin/uv pip install --python {_PREFIX} -r /tmp/requirements.txt"
+        step = f"RUN /opt/uv/bin/uv pip install --python {PREFIX} -r /tmp/requirements.txt"
         step += " --no-deps --no-cache --system-certs --index-strategy=unsafe-best-match"
         if self.request.as_of:  # for the tools that build what has no wheel
             step += f" --exclude-newer={self.request.as_of}T23:59:59Z"
@@ -171,7 +236,7 @@ def cut_notice(text: str) -> str | None:
 
 def _create(prefix: Path, packages: Sequence[CondaPackage]) -> Iterator[str]:
     urls = [f"{_public_url(conda.url_of(p))}#sha256:{p.sha256}" for p in packages]
-    yield _write_file(["@EXPLICIT", *urls], "/tmp/conda.txt")
+    yield from _write_file(["@EXPLICIT", *urls], "/tmp/conda.txt")
     yield f"RUN micromamba create -y -p {prefix} -f /tmp/conda.txt && micromamba clean -ay"
 
 
@@ -179,8 +244,8 @@ def _link_libraries(packages: Sequence[CondaPackage]) -> str:
     """Return the step that does what `contents.link_cuda_libraries` does for a cell."""
     records = shlex.join(f"conda-meta/{p.name}-{p.version}-{p.build}.json" for p in packages)
     return (
-        f"RUN cd {_PREFIX} && mkdir {CUDA_LINKS} && grep -ho '\"{SHARED_LIBRARY}\"' {records} \\\n"
-        f"    | sort -u | xargs -I@ ln -s {_PREFIX}/@ {CUDA_LINKS}"
+        f"RUN cd {PREFIX} && mkdir {CUDA_LINKS} && grep -ho '\"{SHARED_LIBRARY}\"' {records} \\\n"
+        f"    | sort -u | xargs -I@ ln -s {PREFIX}/@ {CUDA_LINKS}"
     )
 
 
@@ -190,7 +255,8 @@ def _public_url(url: str) -> str:
     return without_credentials(channel) + url.removeprefix(channel)
 
 
-def _write_file(lines: list[str], path: str) -> str:
-    """Return the step that writes a file, in a form that every version of Docker reads."""
-    quoted = " \\\n    ".join(map(shlex.quote, lines))
-    return f"RUN printf '%s\\n' \\\n    {quoted} \\\n    > {path}"
+def _write_file(lines: list[str], path: str) -> Iterator[str]:
+    """Yield the steps that write a file, in a form that every version of Docker reads."""
+    for number, batch in enumerate(constrained_batches(lines, _LONGEST_STEP)):
+        quoted = " \\\n    ".join(map(shlex.quote, batch))
+        yield f"RUN printf '%s\\n' \\\n    {quoted} \\\n    {'>>' if number else '>'} {path}"

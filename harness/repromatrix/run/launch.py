@@ -12,7 +12,7 @@ import os
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -70,6 +70,15 @@ class PreparedEnvironment:
     require_unchanged: Callable[[], None] = lambda: None
 
 
+class Software(NamedTuple):
+    """Where a cell finds its Python, our code and its GPUs: on a backend, or in an export."""
+
+    python: str
+    variables: Mapping[str, str]
+    incell: Path
+    gpu_variables: Mapping[str, str]
+
+
 def prepare_launch(
     spec: CellSpec,
     environment: PreparedEnvironment,
@@ -86,36 +95,18 @@ def prepare_launch(
     asked = resolve_mounts(spec.case, files.folder)
     for mount in asked:
         _require_access(mount)
-    scratch.mkdir()
-    for name in ("home", "tmp", "output"):
-        (scratch / name).mkdir()
-    mounted = [mount.path for mount in asked]
-    files.populate(work, list(map(Path, mounted)), copied)
-
-    uuids = [gpu.uuid for gpu in gpus]
-    variables = _variables(spec, environment, uuids, scratch)
+    runtime, uuids = environment.runtime, [gpu.uuid for gpu in gpus]
+    for_gpus = environment.backend.gpu_variables(uuids)
+    for_gpus["NVIDIA_VISIBLE_DEVICES"] = ",".join(uuids) or "void"
+    software = Software(runtime.python, runtime.variables, environment.incell, for_gpus)
+    command, variables, scripts = lay_out(spec, software, scratch, copied)
     variables[OWNER_VARIABLE] = owner
     if gpus:
         ptx_cache.restore(spec, scratch)
         variables.setdefault("CUDA_CACHE_PATH", str(scratch / ptx_cache.IN_SCRATCH))
         variables.setdefault("CUDA_CACHE_MAXSIZE", str(4 << 30))  # the most that it takes
-    if installed := _link_installed_packages(spec, work):
-        variables["REPROMATRIX_INSTALLED"] = installed
-    command, scripts = case_command(spec.case, files.folder)
-    if spec.interactive:
-        command = ["/bin/sh", "-c", _SHELL, f"({spec.cell_id}) $ "]
-        for name in os.environ.keys() & {"TERM", "COLORTERM", "NO_COLOR"}:
-            variables.setdefault(name, os.environ[name])
-        del variables["REPROMATRIX_OUTPUT"]  # so that the probe prints what it is given
-    elif position := pytest_position(command):
-        command[position:position] = ["-p", "repromatrix_pytest"]
-        variables["REPROMATRIX_SUITE"] = "1"
-    elif command[0] == "python":
-        variables["REPROMATRIX_MAIN"] = "1"
-    if command[0] == "python":
-        command[0] = environment.runtime.python
 
-    shared, hidden = files.shared_paths(mounted)
+    shared, hidden = files.shared_paths([mount.path for mount in asked])
     protected = list(shared)
     if environment.backend.sees_host:
         protected += [str(files.folder / name) for name in files.outward_links()]
@@ -139,6 +130,36 @@ def prepare_launch(
     )
 
 
+def lay_out(
+    spec: CellSpec, software: Software, scratch: Path, copied: Collection[str] = ()
+) -> tuple[list[str], dict[str, str], list[str]]:
+    """Create the folders. Return the command, its variables, and the outside scripts it names."""
+    files, work = spec.files, scratch / "work"
+    scratch.mkdir()
+    for name in ("home", "tmp", "output"):
+        (scratch / name).mkdir()
+    mounted = [Path(mount.path) for mount in resolve_mounts(spec.case, files.folder)]
+    files.populate(work, mounted, copied)
+
+    variables = _variables(spec, software, scratch)
+    if installed := _link_installed_packages(spec, work):
+        variables["REPROMATRIX_INSTALLED"] = installed
+    command, scripts = case_command(spec.case, files.folder)
+    if spec.interactive:
+        command = ["/bin/sh", "-c", _SHELL, f"({spec.cell_id}) $ "]
+        for name in os.environ.keys() & {"TERM", "COLORTERM", "NO_COLOR"}:
+            variables.setdefault(name, os.environ[name])
+        del variables["REPROMATRIX_OUTPUT"]  # so that the probe prints what it is given
+    elif position := pytest_position(command):
+        command[position:position] = ["-p", "repromatrix_pytest"]
+        variables["REPROMATRIX_SUITE"] = "1"
+    elif command[0] == "python":
+        variables["REPROMATRIX_MAIN"] = "1"
+    if command[0] == "python":
+        command[0] = software.python
+    return command, variables, scripts
+
+
 def _require_access(mount: Mount) -> None:
     if not Path(mount.path).exists():
         raise HarnessError(f"The mount {mount.path} does not exist on this host. Create it.")
@@ -147,12 +168,9 @@ def _require_access(mount: Mount) -> None:
         raise HarnessError(f"You may not {action} the mount {mount.path}. Change its permissions.")
 
 
-def _variables(
-    spec: CellSpec, environment: PreparedEnvironment, uuids: list[str], scratch: Path
-) -> dict[str, str]:
-    case, own = spec.case, environment.runtime.variables
+def _variables(spec: CellSpec, software: Software, scratch: Path) -> dict[str, str]:
+    case, own, for_gpus = spec.case, software.variables, software.gpu_variables
     asked = spec.passed_variables | spec.variant.env
-    for_gpus = environment.backend.gpu_variables(uuids)
     variables = {
         "LANG": "C.UTF-8",
         **own,
@@ -164,8 +182,7 @@ def _variables(
         "PYTHONDONTWRITEBYTECODE": "1",  # the environment is shared
         **asked,
         **for_gpus,
-        "NVIDIA_VISIBLE_DEVICES": ",".join(uuids) or "void",
-        "REPROMATRIX_DEVICE": "cuda" if uuids else "cpu",
+        "REPROMATRIX_DEVICE": "cuda" if spec.needs_gpu else "cpu",
         "REPROMATRIX_OUTPUT": str(scratch / "output"),
         "REPROMATRIX_PARAMS": json.dumps({name: p.value for name, p in spec.params.items()}),
     }
@@ -178,8 +195,8 @@ def _variables(
         variables["REPROMATRIX_CLOCK"] = f"{spec.clock_speed} {now} {shown}"
     if case.trace:
         variables["REPROMATRIX_TRACE"] = str(MOST_CALLS)
-    search_order = {
-        "PYTHONPATH": [{"PYTHONPATH": str(environment.incell)}, asked, own],
+    search_order: dict[str, list[Mapping[str, str]]] = {
+        "PYTHONPATH": [{"PYTHONPATH": str(software.incell)}, asked, own],
         "PATH": [own, asked, for_gpus],
         "LD_LIBRARY_PATH": [asked, own, for_gpus],
     }
@@ -215,18 +232,23 @@ def write_incell(folder: Path) -> str:
 
 
 def with_own_programs(runtime: Runtime, parent: Path) -> Runtime:
-    """Put scripts for `python` and `pip` first on the PATH, so that they are never the host's."""
-    python = shlex.quote(runtime.python)
-    commands = dict.fromkeys(("pip", "pip3"), f"{python} -c {shlex.quote(_PIP)}")
-    if os.path.basename(runtime.python) != "python":
-        commands |= {name: python for name in ("python", "python3") if name != runtime.python}
-    folder = parent / f".bin-{digest(runtime.python)}"
+    folder = own_programs(runtime.python, parent)
+    return _with_path(runtime, f"{folder}:{runtime.variables['PATH']}")
+
+
+def own_programs(python: str, parent: Path) -> Path:
+    """Make scripts for `python` and `pip`. First on the PATH, they hide the host's."""
+    quoted = shlex.quote(python)
+    commands = dict.fromkeys(("pip", "pip3"), f"{quoted} -c {shlex.quote(_PIP)}")
+    if os.path.basename(python) != "python":
+        commands |= {name: quoted for name in ("python", "python3") if name != python}
+    folder = parent / f".bin-{digest(python)}"
     with contextlib.suppress(FileExistsError):
         folder.mkdir()
         for name, command in commands.items():
             (folder / name).write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
             (folder / name).chmod(0o555)
-    return _with_path(runtime, f"{folder}:{runtime.variables['PATH']}")
+    return folder
 
 
 def with_compilers(runtime: Runtime, prefix: Path) -> Runtime:

@@ -29,7 +29,7 @@ _MIB = 1 << 20
 _PYTEST_INTERRUPTED = 2
 _PYTEST_NO_TESTS = 5
 # unittest exits 0 if it skipped every test, and before Python 3.12 if it found none.
-_RAN_NO_TESTS = re.compile(r"(?m)^Ran (?:0 tests in \d|(\d+) tests? in .*\n\nOK \(skipped=\1\))")
+RAN_NO_TESTS = re.compile(r"(?m)^Ran (?:0 tests in \d|(\d+) tests? in .*\n\nOK \(skipped=\1\))")
 # A failed comparison quotes its operands, which say what was looked for and not what went wrong.
 _COMPARISON = re.compile(
     r"(AssertionError: )?(assert |Regex pattern did not|['\"\[({].*( in | != | == ))"
@@ -197,7 +197,7 @@ class Outcome:
         seen, tests = self.seen, self._suite.tests
         if self._spec.runs_pytest and not any(test.status == "pass" for test in tests):
             return f"no test ran ({len(tests)} skipped)" if tests else "no test ran"
-        if _RAN_NO_TESTS.search(seen.log[-1000:]):
+        if RAN_NO_TESTS.search(seen.log[-1000:]):
             return "no test ran"
         if (seen.output / "running").exists():
             return "native code ended the process with status 0, before the script's end"
