@@ -3,7 +3,7 @@
 import typer
 from typer.testing import CliRunner
 
-from repromatrix.cli import accept, compare, report
+from repromatrix.cli import accept, compare, report, share
 from repromatrix.errors import ReproMatrixError
 from repromatrix.model import Observed, PytestResult, Result, RunOptions, Shard, Simulation
 from repromatrix.store.runs import FORMAT, Store, now
@@ -86,6 +86,9 @@ class StoredRun:
 
     def report(self, *arguments, status=0):
         return self._call(report, arguments, status)
+
+    def share(self, *arguments, status=0):
+        return self._call(share, arguments, status)
 
     def _call(self, module, arguments, status):
         app = typer.Typer()

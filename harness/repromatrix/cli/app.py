@@ -10,8 +10,8 @@ import typer.main
 from repromatrix.util import verbose
 
 COMMANDS = (
-    *("init", "plan", "lock", "build", "check", "doctor", "run", "compare"),
-    *("bisect", "find", "shell", "export", "report", "accept", "explain", "clean", "schema"),
+    *("init", "plan", "lock", "build", "check", "doctor", "run", "compare", "bisect"),
+    *("find", "shell", "export", "report", "share", "accept", "explain", "clean", "schema"),
 )
 
 

@@ -10,6 +10,7 @@ import typer
 
 from repromatrix.cli.console import console_for
 from repromatrix.cli.options import (
+    DEFAULT_MATRIX,
     JsonOption,
     RequireOption,
     ResultsOption,
@@ -20,7 +21,7 @@ from repromatrix.errors import UsageError
 from repromatrix.results.history import with_history
 from repromatrix.results.merge import MatrixStore
 from repromatrix.results.table import Table, load_table
-from repromatrix.store.runs import PAGE, files_of
+from repromatrix.store.runs import PAGE, SHARED, files_of
 
 _GENERATOR_TAG = b'<meta name="generator" content="repromatrix">'
 # A format's module is imported only when it is written, since each takes some time.
@@ -69,14 +70,28 @@ def command(
     """Print the table of a stored run."""
     store = open_store(file, results)
     runs = run or [store.latest()]
-    rules = existing_matrix(file)
+    rules = matrix_path = existing_matrix(file)
     if not (isinstance(store, MatrixStore) and store.owns(runs[-1])):
         # The run has its own history, and a file that was not named has no say in its verdict.
         rules, paths = file, store.matrix_paths(runs[-1])
         store = MatrixStore(store.root, paths[-1]) if paths else store
+        matrix_path = file or (paths[-1] if paths else None)
     table = load_table(store, runs, matrix_path=rules, require=require or [])
-    emit(with_history(table, store, runs), "json" if as_json else format, output)
+    table = with_others(with_history(table, store, runs), matrix_path or DEFAULT_MATRIX)
+    emit(table, "json" if as_json else format, output)
     raise typer.Exit(table.exit_status)
+
+
+def with_others(table: Table, matrix_path: Path, only_its_cases: bool = False) -> Table:
+    """Add the results that others have shared, and name the files that are not shown whole."""
+    if not (table.root / SHARED).is_dir():
+        return table
+    from repromatrix.tools.share.join import with_shared  # slow to import
+
+    table = with_shared(table, matrix_path, only_its_cases)
+    for text in table.left_out:
+        print(text, file=sys.stderr)
+    return table
 
 
 def emit(table: Table, format: str, output: Path | None) -> None:

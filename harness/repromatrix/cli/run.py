@@ -25,7 +25,7 @@ from repromatrix.cli.options import (
     open_store,
     repeat_options,
 )
-from repromatrix.cli.report import emit, is_free
+from repromatrix.cli.report import emit, is_free, with_others
 from repromatrix.environments import sources
 from repromatrix.environments.lock import LockFile
 from repromatrix.environments.provider import open_matrix
@@ -149,7 +149,7 @@ def command(
                 shards.append(scheduler.run(_command_to_repeat(assignment.options, results)))
 
     table = load_table(store, [run], require=list(dict.fromkeys(required)), own=shards)
-    table = with_history(table, store, [run])
+    table = with_others(with_history(table, store, [run]), file, only_its_cases=bool(where))
     emit(table, "json" if as_json else "terminal", None)
     sys.stdout.flush()
     page = store.root / PAGE

@@ -24,7 +24,7 @@ _NESTED = {
 
 
 def render(table: Table) -> str:
-    rows = [{"run": table.run} | _flat(row) for row in table.rows]
+    rows = [{"run": table.run} | _flat(row) for row in table.shown]
     columns: dict[str, object] = dict.fromkeys(["run", *_FIRST])
     for row in rows:
         columns |= row
@@ -44,7 +44,7 @@ def _flat(row: Row) -> dict[str, Any]:
         values = cell[group] or {}
         for name in _NESTED.get(group, values):
             flat[f"{group}.{name}"] = values.get(name)
-    return flat
+    return flat | {"shared_by": row.shared_by, "stale": row.stale}
 
 
 def _field(value: object) -> object:

@@ -105,6 +105,8 @@ class Cell(FrozenModel):
     change: Change | None = Field(description="Null if its outcome is as in the run before.")
     emulated: bool = Field(description="A larger GPU stood in, with memory held back.")
     reused_from: str | None = Field(description="The earlier run that measured or simulated it.")
+    shared_by: str | None = Field(description="The sender, if this result is from a shared file.")
+    stale: str | None = Field(description="Why a shared result is not of the present matrix.")
     notes: list[str]
     observed: Observed
     seconds: float | None
@@ -132,7 +134,7 @@ def render(table: Table) -> str:
             json.dumps(Summary(case=case, text=summary.text, fails_when=rule).model_dump())
         )
     cases = ",\n".join(lines)
-    cells = ",\n".join(json.dumps(cell_document(row)) for row in table.rows)
+    cells = ",\n".join(json.dumps(cell_document(row)) for row in table.shown)
     head = f'"format": {FORMAT}, "run": {json.dumps(table.run)}'
     return f'{{{head}, "summaries": [\n{cases}\n], "cells": [\n{cells}\n]}}\n'
 

@@ -1,7 +1,7 @@
 """The one view of a cell, from which the terminal, Markdown, JUnit and the page draw it.
 
-What is measured, simulated, expected, predicted or unknown must never look alike. On the page,
-each basis has its own border. In text, whatever was not measured stands in brackets.
+What is measured, shared, simulated, expected, predicted or unknown must never look alike. On the
+page, each basis has its own border. In text, whatever was not measured stands in brackets.
 """
 
 from collections.abc import Iterable, Iterator
@@ -33,6 +33,8 @@ _LEGEND = {
     "no-reference": "no-ref: its reference did not pass in this run",
     "noise": "±: error between a cell's own runs",
     "emulated": "emulated: a larger GPU with memory held back",
+    "shared": "(shared: ...): what its sender says, not measured here",
+    "stale": "stale: from before a change to the case or the lock",
     "simulated": "(simulated: ...): not measured, only tried on a card that computes nothing",
     "not-covered": "not covered: the simulation cannot tell",
     "expected": "(expected ...): not run, and the matrix file expects this failure",
@@ -60,23 +62,25 @@ class Rank(IntEnum):
     """Orders marks, so that the first can stand for them all and hide no failure."""
 
     MEASURED_FAILURE = 0
-    SIMULATED_FAILURE = 1
-    EXPECTED_FAILURE = 2
-    PREDICTED_FAILURE = 3
-    FAILURE_ELSEWHERE = 4
-    UNKNOWN = 5
-    LOADS = 6
-    SIMULATED_RUN = 7
-    PASS = 8
-    PASS_ELSEWHERE = 9
-    UNAVAILABLE = 10
+    SHARED_FAILURE = 1
+    SIMULATED_FAILURE = 2
+    EXPECTED_FAILURE = 3
+    PREDICTED_FAILURE = 4
+    FAILURE_ELSEWHERE = 5
+    UNKNOWN = 6
+    LOADS = 7
+    SIMULATED_RUN = 8
+    SHARED_PASS = 9
+    PASS = 10
+    PASS_ELSEWHERE = 11
+    UNAVAILABLE = 12
 
 
 class Mark(NamedTuple):
     """One thing that is known of a cell. `basis`, `tone` and `flags` are classes of marks.css."""
 
     rank: Rank
-    basis: Literal["measured", "simulated", "expected", "predicted", "unknown"]
+    basis: Literal["measured", "shared", "simulated", "expected", "predicted", "unknown"]
     text: str
     small: str = ""  # the small print, which says how it is known
     why: str | None = None
@@ -123,6 +127,8 @@ class CellView:
 
         if row.is_measured:
             self.marks = self._measured()
+        elif row.shared_by:
+            self.marks = self._shared()
         elif row.is_not_run:
             self.marks = self._not_run()
         else:
@@ -176,6 +182,20 @@ class CellView:
         small, flags = words.joined(["measured", *self._small_print]), tuple(self._flags)
         passed = Mark(Rank.PASS, "measured", "Passes", small, tone="good", flags=flags)
         return [self._failed(check, passed) for check in problems.values()] or [passed]
+
+    def _shared(self) -> list[Mark]:
+        """It has the words of a measurement, and never the look of one."""
+        row, found = self.row, self._measured()
+        stale = ("stale",) if row.stale else ()
+        self._words = [f"({', '.join(['shared', *stale])}: {words.joined(self._words, ' ')})"]
+        self.signs |= {"shared", *stale}
+        small = words.joined([f"shared by {row.shared_by}", *stale, *self._small_print])
+        marks = []
+        for mark in found:
+            rank = Rank.SHARED_FAILURE if mark.is_failure else Rank.SHARED_PASS
+            mark = mark._replace(rank=rank, basis="shared", small=small, flags=mark.flags + stale)
+            marks.append(mark._replace(rank=Rank.UNKNOWN, tone="") if stale else mark)
+        return marks
 
     def _failed(self, check: Check, mark: Mark) -> Mark:
         row, why = self.row, check.evidence
@@ -351,7 +371,7 @@ def legend(views: Iterable[CellView]) -> str:
 def cells_to_look_at(table: Table) -> Iterator[tuple[str, Row]]:
     """Yield a heading for every unexpected cell, and for other trouble one for each reason."""
     alike: dict[tuple[str, str | None], list[Row]] = {}  # by heading and reason
-    for row in table.rows:
+    for row in table.shown:
         if row.is_unexpected or is_mispredicted(row):
             why = row.judgement.surprise or "as expected but not as predicted"
             yield one_line(f"{row.cell.id}: {CellView(row).text}, {why}"), row
@@ -367,6 +387,8 @@ def cells_to_look_at(table: Table) -> Iterator[tuple[str, Row]]:
 def facts_of(table: Table, row: Row) -> list[tuple[str, str]]:
     """List what a reader needs in order to look into a cell, each with its label."""
     facts = list(_simulated_facts(row, row.simulation) if row.simulation else _measured_facts(row))
+    if row.shared_by:
+        facts[:0] = [("shared", f"by {row.shared_by}, and not measured here"), ("stale", row.stale)]
     if row.prediction and (row.prediction.agrees is not None or row.simulation_disagrees):
         facts.append(("predicted", words.prediction_text(row.prediction)))
     facts.append(("note", row.judgement.note))

@@ -92,7 +92,7 @@ class Grid:
 
 
 def grids(table: Table) -> list[Grid]:
-    return [Grid(table, rows) for rows in rows_by_case(table.rows).values()]
+    return [Grid(table, rows) for rows in rows_by_case(table.shown).values()]
 
 
 def _other_axes(line: Line, keys: Collection[str]) -> list[Pair]:
@@ -178,7 +178,10 @@ def _suite_labels(grid: Grid) -> dict[str, str]:
         for target, view in line.cells.items():
             if view.row.result.tests:
                 pairs[view.row.cell.id] = [*labels, ("on", target)]
-    shared = shared_pairs(pairs.values())
+    # A sender's name stays even if all the tests are theirs.
+    shared = shared_pairs(pairs.values()) - {
+        ("on", r.cell.target) for r in grid.rows if r.shared_by
+    }
     return {cell: spell(own, shared) for cell, own in pairs.items()}
 
 
@@ -213,6 +216,9 @@ class DifferingTests:
             self.summary = f"Tests{', alike in every cell' if suite.rows[1:] else ''}: {same}."
         elif same:
             self.summary += f" The others: {same}."
+
+        if any(row.shared_by for row in suite.rows):
+            self.summary += " Shared cells are included."
 
         self.headers = []
         for cells in suite.columns[:_MOST_COLUMNS]:

@@ -16,7 +16,7 @@ _TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipp
 def render(table: Table, strict: bool = False) -> str:
     """`strict` leaves out what most readers use, but the xUnit plugin's junit-10.xsd forbids."""
     root = xml.Element("testsuites", name=f"repromatrix {table.run}")
-    for case, rows in rows_by_case(table.rows).items():
+    for case, rows in rows_by_case(table.shown).items():
         suite = xml.SubElement(root, "testsuite", name=case)
         for row in rows:
             suite.append(_test_case(table, row, strict))
@@ -53,6 +53,8 @@ def _test_case(table: Table, row: Row, strict: bool) -> xml.Element:
         properties["emulated"] = "true"
     if row.simulation:
         properties["simulated"] = row.simulation.outcome
+    if row.shared_by:
+        properties["shared_by"] = row.shared_by
     if properties and not strict:
         parent = xml.SubElement(element, "properties")
         for key, value in properties.items():
@@ -77,6 +79,8 @@ def _test_case(table: Table, row: Row, strict: bool) -> xml.Element:
 
 def _verdict(row: Row, view: CellView) -> tuple[str, str] | None:
     """Return the tag and the message of a test that did not pass."""
+    if row.shared_by:  # it must neither turn a build red nor count as a pass
+        return "skipped", view.outcome
     if row.is_unexpected:
         return "failure", f"{view.outcome}, {row.judgement.surprise}"
     if row.result.status == "error":

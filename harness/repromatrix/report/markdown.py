@@ -73,6 +73,8 @@ def _cell(view: cell_view.CellView | None) -> str:
     if view is None:
         return ""
     text = escape(view.text)
+    if view.row.shared_by:
+        return f"*{text}*"
     if view.row.is_unexpected or view.row.result.status == "error":
         return f"**{text}**"
     return text if view.mark.basis == "measured" else f"*{text}*"

@@ -20,7 +20,7 @@ Remark = tuple[Literal["headline", "alarm", "detail", "command"], str]
 
 
 def remarks(table: Table) -> Iterator[Remark]:
-    for topic in (_counts, _notes, _outputs, _gpus, _surprises, _unmeasured, _next_steps):
+    for topic in (_counts, _notes, _outputs, _gpus, _surprises, _shared, _unmeasured, _next_steps):
         for kind, text in topic(table):
             yield kind, one_line(text)
 
@@ -109,6 +109,27 @@ def _surprises(table: Table) -> Iterator[Remark]:
         yield "alarm", f"Not as expected: {unexpected:,} of the {cells}."
     if disputed := sum(row.simulation_disagrees for row in table.rows):
         yield "detail", f"Simulation and prediction disagree in {count(disputed, 'cell')}."
+
+
+def _shared(table: Table) -> Iterator[Remark]:
+    for text in table.left_out:
+        yield "detail", text
+    if not (rows := table.shared):
+        return
+    senders = list_some(list(unique_everseen(str(row.shared_by) for row in rows)))
+    yield (
+        "headline",
+        f"Shared by {senders}, and not measured here: {count(len(rows), 'more cell')}.",
+    )
+    if unexpected := sum(row.is_unexpected for row in rows):
+        cells = count(unexpected, "shared cell")
+        yield "detail", f"Not as expected, which does not change the exit status: {cells}."
+    for why, number in Counter(row.stale for row in rows if row.stale).most_common(3):
+        yield "detail", f"Stale: {count(number, 'shared cell')}, as {why}."
+    current = [row for row in table.shown if row.is_measured or (row.shared_by and not row.stale)]
+    by_place = map_reduce(current, lambda row: (row.cell.matrix_id, row.card), lambda r: r.failure)
+    if disputed := sum(len(set(failures)) > 1 for failures in by_place.values()):
+        yield "detail", f"Results from the same hardware disagree in {count(disputed, 'cell')}."
 
 
 def _unmeasured(table: Table) -> Iterator[Remark]:

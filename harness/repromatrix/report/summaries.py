@@ -1,6 +1,6 @@
 """What is said of a case: the summary above its grid, and the notes below it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
@@ -19,11 +19,11 @@ from repromatrix.report.grid import rows_by_case
 from repromatrix.results.checks import cause_or_exception
 from repromatrix.results.patterns import Cells, PatternFinder
 from repromatrix.results.table import Row, Table
-from repromatrix.util.text import count, list_some, one_line
+from repromatrix.util.text import count, first_few, list_some, one_line
 from repromatrix.util.units import format_size
 
 _MOST_NAMED = 3  # causes, or groups of tests
-_MOST_SIMULATION_NOTES = 6
+_MOST_SIMULATION_NOTES = _MOST_SENDERS = 6
 
 Rule = list[tuple[Selector, Cells]]  # selectors, each with the cells that it matches
 
@@ -31,7 +31,8 @@ Rule = list[tuple[Selector, Cells]]  # selectors, each with the cells that it ma
 class CaseSummary:
     """Says what fails in one case, where and why. The first sentence is of measurements alone."""
 
-    def __init__(self, table: Table, rows: Sequence[Row]) -> None:
+    def __init__(self, table: Table, shown: Sequence[Row]) -> None:
+        rows = [row for row in shown if not row.shared_by]
         self._plan, self._rows = table.plan, rows
         self._measured = [row for row in rows if row.is_measured]
         self._failing = [row for row in rows if row.failure]
@@ -53,7 +54,7 @@ class CaseSummary:
         else:
             first = "Nothing was measured."
         self.first = one_line(first)
-        self.unmeasured = words.sentences(*self._about_unmeasured())
+        self.unmeasured = words.sentences(*_about_shared(shown), *self._about_unmeasured())
         self.others = words.sentences(*self._about_tests(), self.unmeasured, *self._about_gaps())
         self.text = words.sentences(self.first, self.others)
 
@@ -218,7 +219,17 @@ class CaseSummary:
 
 
 def summaries(table: Table) -> dict[str, CaseSummary]:
-    return {case: CaseSummary(table, rows) for case, rows in rows_by_case(table.rows).items()}
+    return {case: CaseSummary(table, rows) for case, rows in rows_by_case(table.shown).items()}
+
+
+def _about_shared(rows: Sequence[Row]) -> Iterator[str]:
+    outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        if row.shared_by:
+            place = f"{row.shared_by} on {row.result.observed.gpu or 'a CPU'}"
+            outcomes[place]["stale" if row.stale else short_outcome(row)] += 1
+    if clauses := [f"{place}, {words.counts_text(found)}" for place, found in outcomes.items()]:
+        yield f"Shared, but not measured here: {'; '.join(first_few(clauses, _MOST_SENDERS))}."
 
 
 def _when(rule: Rule) -> str:
@@ -243,7 +254,7 @@ def _predicted_failure(row: Row) -> str | None:
 
 def case_notes(rows: Sequence[Row]) -> Iterator[str]:
     """Say why the known failures fail, and all that is known of the cells that did not run."""
-    known = [row for row in rows if row.failure and not row.is_unexpected]
+    known = [row for row in rows if row.is_measured and row.failure and not row.is_unexpected]
     yield from unique_everseen(map(_known_failure_note, known))
     yield from simulation_notes(rows)
 

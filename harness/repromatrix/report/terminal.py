@@ -92,6 +92,8 @@ def _show_fact(console: Console, label: str, text: str) -> None:
 def _styled_cell(view: cell_view.CellView | None) -> Styled:
     if view is None:
         return _BLANK
+    if view.row.shared_by:
+        return view.text, "dim" if view.row.stale else "italic blue"
     if view.row.is_unexpected:
         return view.text, "bold red"
     if view.row.result.status == "error":

@@ -196,7 +196,7 @@ def what_changed(old: Shard, new: Shard, case: str) -> str | None:
     return None
 
 
-def current_matrix(plan: Plan, matrix_path: Path) -> Matrix:
+def current_matrix(plan: Plan, matrix_path: Path, more_gpus: Iterable[str] = ()) -> Matrix:
     """Read the file as it is now, with the GPUs and releases that a stored plan had."""
 
     def no_index(name: str, section: str) -> list[str]:
@@ -206,7 +206,7 @@ def current_matrix(plan: Plan, matrix_path: Path) -> Matrix:
 
     return load_matrix(
         matrix_path,
-        host_gpus=lambda: [target.gpu for target in plan.targets.values() if target.gpu],
+        host_gpus=lambda: [*(t.gpu for t in plan.targets.values() if t.gpu), *more_gpus],
         list_releases=no_index,
         known_releases=plan.releases,
         check_paths=False,

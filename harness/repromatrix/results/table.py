@@ -58,6 +58,8 @@ class Row:
     change: Change | None = None  # the last of those, if it came in this run
     simulation_disagrees: bool = False  # with the prediction
     card: CardAndDriver | None = None  # on which it ran, or was to run
+    shared_by: str | None = None  # whose result it is, if not ours
+    stale: str | None = None  # why a shared result is not of the matrix as it is now
 
     @cached_property
     def checks(self) -> list[Check]:
@@ -82,7 +84,8 @@ class Row:
 
     @property
     def is_measured(self) -> bool:
-        return self.result.status in MEASURED
+        """By us: a shared result is only its sender's word."""
+        return self.result.status in MEASURED and not self.shared_by
 
     @property
     def is_not_run(self) -> bool:
@@ -109,6 +112,13 @@ class Table:
     gaps: Sequence[str]  # why the run is incomplete, if it is
     builds: Builds
     earlier_runs: int = 0  # how many the rows' changes go back
+    # Others' results are kept apart from `rows`, so that they are shown and decide nothing.
+    shared: Sequence[Row] = ()
+    left_out: Sequence[str] = ()  # what of their files is not shown, and why
+
+    @property
+    def shown(self) -> list[Row]:
+        return [*self.rows, *self.shared]
 
     @property
     def exit_status(self) -> int:

@@ -20,7 +20,7 @@ from repromatrix.run.redaction import Redactor, redactor_for
 from repromatrix.run.snapshot import FileSnapshot
 from repromatrix.simulator.host import SimulatedHost
 from repromatrix.simulator.library import source_digest
-from repromatrix.store.runs import PAGE, files_of
+from repromatrix.store.runs import PAGE, SHARED, files_of
 
 _MOST_HASHED = 1 << 30
 _SCRIPTS = (".py", ".ipynb", ".sh")
@@ -222,7 +222,8 @@ class SpecFactory:
 def harness_files(results: Path) -> set[Path]:
     """Return what repromatrix itself writes, which no case sees."""
     results = results.resolve()
-    return {results / "runs", *files_of(results / PAGE), cache_dir(), *own_output_files()}
+    stored = results / "runs", results / SHARED, *files_of(results / PAGE)
+    return {*stored, cache_dir(), *own_output_files()}
 
 
 def passed_variables(case: Case) -> dict[str, str]:

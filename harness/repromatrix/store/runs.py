@@ -29,7 +29,7 @@ from repromatrix.store import upgrade
 from repromatrix.util.credentials import without_credentials
 
 FORMAT = 1
-PAGE = "index.html"  # in the results folder
+PAGE, SHARED = "index.html", "shared"  # in the results folder
 # The names that we give to files in a run's or a search's folder. Any other file is the user's.
 _OWN_FILE = re.compile(
     r"plans/\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{8}\.json"

@@ -45,11 +45,14 @@ class HardwareAnswers:
         self._table, self._plan, self._mark = table, table.plan, marks.index
         self._own_cards: dict[str, int | None] = {}  # those of this table, with their capability
         branches = set(drivers.known_branches())
-        for row in table.rows:
+        self._rows = [row for row in table.shown if not row.stale]
+        for row in self._rows:
             card, driver = _place(row)
             if card and card != _CPU:
                 known = self._own_cards.get(card) or gpus.capability_of(card)
                 self._own_cards[card] = row.result.observed.capability or known
+                if row.shared_by and known:  # a stranger's file must not change our predictions
+                    self._own_cards[card] = known
             if driver:
                 branches.add(driver)
         self._cards = {card: gpus.capability_of(card) for card in gpus.known_models()}
@@ -69,7 +72,7 @@ class HardwareAnswers:
     def data(self) -> dict[str, Any]:
         stacks = map_reduce(self._plan.variants.values(), lambda v: v.stack, _keys, shared_pairs)
         builds = []
-        for key, rows in map_reduce(self._table.rows, lambda row: row.cell.variant).items():
+        for key, rows in map_reduce(self._rows, lambda row: row.cell.variant).items():
             variant = self._plan.variants[key]
             # What tells it from the stack's other builds stands out. A date seldom does that alone.
             shared = stacks[variant.stack] | {("as_of", variant.as_of or "")}

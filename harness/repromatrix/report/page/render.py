@@ -116,7 +116,7 @@ def render(table: Table, links: dict[str, str] | None = None) -> str:
 
 
 def _columns(table: Table) -> dict[str, Column]:
-    by_target = map_reduce(table.rows, lambda row: row.cell.target)
+    by_target = map_reduce(table.shown, lambda row: row.cell.target)
     hardware = {}
     for name in table.plan.targets:
         if name in by_target:
@@ -125,21 +125,23 @@ def _columns(table: Table) -> dict[str, Column]:
     columns = {}
     for key, (card, driver) in hardware.items():
         name = card if alike[card, driver] == 1 else f"{card} ({key})"
-        label = f"{name}, {driver}" if driver and cards[card] > 1 else name
+        is_needed = cards[card] > 1 or by_target[key][0].shared_by
+        label = f"{name}, {driver}" if driver and is_needed else name
         columns[key] = Column(name, driver, label)
     return columns
 
 
 def _hardware_name(rows: list[Row]) -> tuple[str, str]:
     """Name the card and driver that the cells ran on, or else those that the target asks for."""
-    target = rows[0].target
+    target, sender = rows[0].target, rows[0].shared_by
+    shared = f"shared by {sender}" if sender else ""
     if target.gpu is None:
-        return "CPU", ""
+        return "CPU", shared
     seen = [row.result.observed for row in rows if row.result.observed.gpu]
     cards = words.joined((host.gpu for host in seen), " or ")
     drivers = words.joined((host.driver for host in seen), " or ") or target.driver
     asked = "Any GPU" if target.gpu == "any" else target.gpu
-    return cards or asked, f"driver {drivers}" if drivers else ""
+    return cards or asked, words.joined([drivers and f"driver {drivers}", shared])
 
 
 def _history(table: Table, columns: dict[str, Column]) -> dict[object, list[tuple[str, str]]]:
@@ -196,7 +198,7 @@ class CaseSection:
                 # A failure on a CPU is listed already, as that of its own cell.
                 if mark.is_failure and mark.basis != "unknown":
                     # The figures in an error differ from cell to cell, so group by the note.
-                    has_evidence = mark.basis in ("measured", "simulated")
+                    has_evidence = mark.basis in ("measured", "shared", "simulated")
                     why = (row.is_unexpected, row.judgement.note) if has_evidence else mark.why
                     _, rows = groups.setdefault((mark.text, mark.basis, why), (mark, []))
                     rows.append(row)
@@ -235,7 +237,7 @@ def _page_data(table: Table, case_grids: list[Grid]) -> dict[str, Any]:
             marks_of[view.row.cell.id] = view.marks
 
     cells = {}
-    for row in table.rows:
+    for row in table.shown:
         cell = as_json.cell_document(row) | plots.get(row.cell.id, {})
         del cell["id"], cell["advice"], cell["checks"]  # the last two are in its marks
         cell.update(
@@ -254,7 +256,7 @@ def _page_data(table: Table, case_grids: list[Grid]) -> dict[str, Any]:
             cell["simulation"]["peaks"] = words.peak_by_card(row.simulation)
         cells[row.cell.id] = _without_blanks(cell)
 
-    has_gpu = any(row.target.gpu for row in table.rows)
+    has_gpu = any(row.target.gpu for row in table.shown)
     hardware = HardwareAnswers(table, all_marks).data() if has_gpu else None
     return {
         "cells": cells,

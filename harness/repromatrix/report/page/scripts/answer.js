@@ -3,9 +3,11 @@
 const MOST_BUILDS = 20; // in each group, until all are asked for
 const GROUPS = {
   "Measured to work": ["PASS"],
+  "Works for others, but not measured here": ["SHARED_PASS"],
   "Runs when simulated, but not measured": ["SIMULATED_RUN"],
   "Predicted to load": ["LOADS"],
   "Measured to fail": ["MEASURED_FAILURE"],
+  "Fails for others, but not measured here": ["SHARED_FAILURE"],
   "Fails when simulated, but not measured": ["SIMULATED_FAILURE"],
   "Likely to fail, but not measured": ["EXPECTED_FAILURE", "PREDICTED_FAILURE", "FAILURE_ELSEWHERE"],
   "Not known": ["UNKNOWN"],
@@ -16,7 +18,7 @@ const subjectOf = (workload) => `${workload.case}${workload.params && `, ${workl
 
 // A card is sold in several sizes, so a measurement or a simulation names the very hardware.
 function reasonOf({ mark, id, subject }) {
-  const { gpu, driver } = (isMeasured(mark) && cells.get(id).observed) || {};
+  const { gpu, driver } = (hasRun(mark) && cells.get(id).observed) || {};
   const simulated = isSimulated(mark) && `Simulated on ${cells.get(id).simulation.hardware}. `;
   const place = gpu ? `Ran on ${gpu} with driver ${driver}. ` : simulated;
   return html("span", { class: "reason" }, subject && [html("b", {}, subject), " "], place, mark.why);
@@ -33,12 +35,12 @@ function findingLines({ workloads, loads }) {
 // The one line that stands for a build.
 function headline(build, lines) {
   // A build that cannot load fails every case, which says more than what is expected of one.
-  const wasTried = isMeasured(build.worst) || build.worst.rank === data.ranks.SIMULATED_FAILURE;
+  const wasTried = hasRun(build.worst) || build.worst.rank === data.ranks.SIMULATED_FAILURE;
   const cannotLoad = !wasTried && lines[0] === build.loads && isFailure(build.loads.mark);
   if (cannotLoad) return build.loads;
   const worst = lines.find(({ mark }) => mark === build.worst);
   const cases = new Set(build.workloads.map((workload) => workload.case));
-  const isOfAll = [data.ranks.PASS, data.ranks.SIMULATED_RUN].includes(build.worst.rank);
+  const isOfAll = [data.ranks.PASS, data.ranks.SHARED_PASS, data.ranks.SIMULATED_RUN].includes(build.worst.rank);
   return isOfAll ? { ...worst, subject: `${[...cases].join(", ")}:` } : worst;
 }
 
@@ -87,7 +89,7 @@ function answerFor(host) {
   });
   const covered = new Set(builds.flatMap(({ workloads }) => workloads.map((workload) => workload.case)));
   const others = Object.keys(data.cases).filter((name) => !covered.has(name));
-  const ran = builds.some(({ workloads }) => workloads.some(({ findings }) => isMeasured(findings[0].mark)));
+  const ran = builds.some(({ workloads }) => workloads.some(({ findings }) => hasRun(findings[0].mark)));
   return [
     html("p", {},
       !ran && "Nothing was measured on this hardware. ",

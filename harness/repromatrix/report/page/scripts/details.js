@@ -23,7 +23,7 @@ function knownLines(cell) {
     return html("li", {},
       drawMark(mark, isElsewhere && cell.on_cpu.id),
       html("span", { class: "reason" },
-        (isMeasured(mark) || mark.rank === data.ranks.SIMULATED_FAILURE) && mark.why ? html("code", {}, mark.why) : mark.why,
+        (hasRun(mark) || mark.rank === data.ranks.SIMULATED_FAILURE) && mark.why ? html("code", {}, mark.why) : mark.why,
         mark.basis === "expected" && source && [" ", html("a", { href: source, rel: "noreferrer" }, "Source")],
       ),
     );
@@ -35,6 +35,8 @@ function outcomeFacts(cell) {
   const mark = data.marks[cell.marks[0]];
   const disagrees = prediction?.agrees === false ? " The measurement disagrees." : "";
   return facts([
+    ["Shared", cell.shared_by && `By ${cell.shared_by}. It was not measured here, and has no log.`],
+    ["Stale", cell.stale],
     ["Unexpected", cell.surprise],
     ["Try", mark.advice],
     ["Simulated on", simulation?.hardware],
@@ -89,7 +91,7 @@ function cellDetails(id, width) {
     html("h3", {}, "Run it again"),
     block(cell.reproduce, "command"),
     log && fold(cell.simulation ? "Log of the simulation" : "Log", cell.status !== "pass", html("small", {}, log), block(cell.tail || "(empty)", "log")),
-    isMeasured(markOf(id)) && fold("Hardware and figures", false, facts(figures.map(([name, value]) => [name, value !== undefined && figureText(name, value)]))),
+    hasRun(markOf(id)) && fold("Hardware and figures", false, facts(figures.map(([name, value]) => [name, value !== undefined && figureText(name, value)]))),
     packages.length > 0 && fold(`Packages (${packages.length})`, false, facts(packages)),
   ];
 }

@@ -5,6 +5,7 @@ const KINDS = {
   failing: (cell, mark) => isMeasured(mark) && isFailure(mark),
   passing: (cell, mark) => mark.rank === data.ranks.PASS,
   measured: (cell, mark) => isMeasured(mark),
+  shared: (cell, mark) => isShared(mark),
   simulated: (cell) => Boolean(cell.simulation),
   predicted: (cell) => !isCovered(cell) && cell.marks.some((position) => ["predicted", "expected"].includes(data.marks[position].basis)),
   changed: (cell) => Boolean(cell.change),

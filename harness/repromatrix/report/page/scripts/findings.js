@@ -11,13 +11,14 @@ function hostOf({ gpu, driver }) {
   return { gpu, driver, card, capability, branch, conflict: conflicts[capability][branch] };
 }
 
-// A measurement on this hardware settles it, and then a simulation. Otherwise each thing that is known stands for itself.
+// A measurement on this hardware settles it, then a shared result, then a simulation. Otherwise each thing that is known stands for itself.
 function findingsOf(workload, host, loads) {
   const own = (id) => finding(cells.get(id).marks[0], id);
   const onCard = workload.cells.filter(([, gpu]) => gpu === host.gpu);
   const here = onCard.filter(([, , driver]) => !host.driver || driver === host.driver).map(([id]) => own(id));
   const measured = here.filter(({ mark }) => isMeasured(mark));
-  if (measured.length) return worstFirst(measured);
+  const shared = worstFirst(here.filter(({ mark }) => isShared(mark)));
+  if (measured.length || shared.length) return [...worstFirst(measured), ...shared];
   const simulated = here.filter(({ id }) => isCovered(cells.get(id)));
   if (simulated.length) return worstFirst(simulated);
   if (host.gpu === "CPU" || !workload.entries) return here;

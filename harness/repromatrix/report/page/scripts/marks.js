@@ -3,6 +3,8 @@
 const cells = new Map(Object.entries(data.cells));
 const markOf = (id) => data.marks[cells.get(id).marks[0]];
 const isMeasured = (mark) => mark.basis === "measured";
+const isShared = (mark) => mark.basis === "shared";
+const hasRun = (mark) => isMeasured(mark) || isShared(mark);
 const isSimulated = (mark) => mark.basis === "simulated";
 const isCovered = ({ simulation }) => Boolean(simulation) && simulation.outcome !== "not-covered";
 const isFailure = (mark) => mark.rank < data.ranks.UNKNOWN;

@@ -1,0 +1,183 @@
+"""The shared file. It has the fields named here and no others, both when written and when read."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from repromatrix.disk.files import digest
+from repromatrix.model import Cause, FrozenModel, Layer, PytestOutcome, StoredFile, Verdict
+from repromatrix.store.runs import FORMAT, parse_stored
+from repromatrix.util.text import printable
+
+MOST_BYTES, MOST_CARDS = 8 << 20, 16
+SENDER = r"\w[\w .'-]{0,39}"
+_LONGEST_TEXT, _MOST_ID_PARTS = 500, 12
+_EDITABLE = ("checksum", "evidence", "detail")  # so that a sender can take out more than we did
+
+
+def plain(text: str) -> str:
+    """Leave no escape code, no line break, nothing that turns text around, and no link."""
+    kept = printable(text[: 4 * _LONGEST_TEXT])[:_LONGEST_TEXT]
+    kept = re.sub(r"(?i)(?<=:)(?=//)|(?<=www)(?=\.)", " ", kept)  # Markdown links a bare address
+    return "".join(letter if letter.isprintable() else " " for letter in kept)
+
+
+def _scrubbed(text: str, info: ValidationInfo) -> str:
+    """The writer's context is a function that takes out what is private."""
+    return plain(info.context(text) if info.context else text)
+
+
+def _test_id(text: str, info: ValidationInfo) -> str:
+    """The name of a test in the project is public, and must match ours. Its params may not be."""
+    name = re.match(r"\w[\w/.-]*::[\w:]+|", text)
+    public = name[0] if name else ""
+    parts = plain(public + _scrubbed(text.removeprefix(public), info)).split("::")
+    return "::".join(parts[:_MOST_ID_PARTS])  # `expect` looks at every run of parts
+
+
+def _finite(number: Any) -> Any:
+    return None if isinstance(number, float) and not math.isfinite(number) else number
+
+
+Fact = Annotated[str, AfterValidator(plain)]  # from the driver or the lock
+Text = Annotated[str, AfterValidator(_scrubbed)]  # from a case, which may print anything
+CellId = Annotated[str, Field(pattern=r"^\w[\w.+@-]*$", max_length=200)]
+Count = Annotated[int, Field(ge=0, le=1 << 53)]
+Size = Annotated[float | None, BeforeValidator(_finite)]
+
+
+class SharedObserved(FrozenModel):
+    python: Fact | None = None
+    packages: dict[Fact, Fact] = {}
+    cuda: Fact | None = None
+    driver: Annotated[str, Field(pattern=r"^[0-9]{1,4}(\.[0-9]{1,4}){0,3}$")] | None = None
+    gpu: Annotated[str, Field(max_length=96), AfterValidator(plain)] | None = None
+    capability: Annotated[int, Field(ge=10, le=999)] | None = None
+    gpu_memory: Count | None = None
+    gpu_used: bool | None = None
+    cpu: Fact | None = None
+    backend: Fact | None = None
+    time: Annotated[str, Field(pattern=r"^[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:]{8}Z$")]
+
+
+class SharedLayer(Layer):
+    module: Text
+    class_name: Text = Field(alias="class")
+    call: Count
+    rel_l2: Size
+
+
+class SharedDivergence(FrozenModel):
+    """How far a cell's numbers were from those of its reference, as the sender ran both."""
+
+    verdict: Verdict
+    reference: CellId | None = None
+    rel_l2: Size = None
+    max_abs: Size = None
+    first: Text | None = None
+    step: Count | None = None
+    noise: Size = None
+    detail: Text | None = None
+    past_tolerance: dict[Text, Annotated[float, Field(allow_inf_nan=False)] | Text] = {}
+    control_runs: Count = 0
+    layer: SharedLayer | None = None
+
+
+class SharedFailure(FrozenModel):
+    cause: Cause | None = None
+    exception: Text | None = None
+    evidence: Text | None = None
+
+
+class SharedTest(SharedFailure):
+    id: Annotated[str, AfterValidator(_test_id)]
+    status: Literal["pass", "fail", "skip"]
+    outcome: PytestOutcome
+
+
+class SharedCell(SharedFailure):
+    id: CellId
+    fingerprint: Fact
+    status: Literal["pass", "fail", "flaky"]
+    observed: SharedObserved
+    seconds: Size = None
+    metrics: dict[Literal["peak_gpu_bytes", "peak_host_bytes"], Count] = {}
+    emulated: bool = False
+    tests: tuple[SharedTest, ...] = ()
+    only_tests_failed: bool = False
+    stopped_early: Text | None = None
+    divergence: SharedDivergence | None = None
+    differs_from: CellId | None = None
+
+    @model_validator(mode="after")
+    def _has_a_cause_if_it_failed(self) -> "SharedCell":
+        if self.status != "flaky" and (self.status == "fail") != bool(self.cause):
+            raise ValueError("its status and its cause disagree")
+        return self
+
+
+class SharedFile(StoredFile):
+    shared_by: Annotated[str, Field(pattern=f"^{SENDER}$")]
+    checksum: str  # shows damage, and is no signature
+    cells: tuple[SharedCell, ...]
+
+    @model_validator(mode="after")
+    def _has_one_place_for_each_cell(self) -> "SharedFile":
+        places, cards = set(), set()
+        for cell in self.cells:
+            card = cell.observed.gpu, cell.observed.driver
+            places.add((cell.id.partition("@")[0], card))
+            cards.add(card)
+        if min(len(places), len({cell.id for cell in self.cells})) < len(self.cells):
+            raise ValueError("it has a cell twice")
+        if len(cards - {(None, None)}) > MOST_CARDS:
+            raise ValueError(f"it has more than {MOST_CARDS} pairs of a card and a driver")
+        return self
+
+
+def checksum(text: str | bytes) -> str:
+    def without_editable(fields: dict[str, object]) -> dict[str, object]:
+        return {name: value for name, value in fields.items() if name not in _EDITABLE}
+
+    return digest(json.loads(text, object_hook=without_editable))
+
+
+def render(sender: str, cells: list[SharedCell]) -> bytes:
+    """A line for each cell, which keeps a pull request short."""
+    lines = ",\n".join(cell.model_dump_json(exclude_defaults=True) for cell in cells)
+    head, body = f'"format": {FORMAT}, "shared_by": {json.dumps(sender)}', f'"cells": [\n{lines}\n]'
+    return f'{{{head}, "checksum": "{checksum(f"{{{head}, {body}}}")}", {body}}}\n'.encode()
+
+
+def read(path: Path) -> SharedFile:
+    # A link could show any file of this host on the page, and a pipe would never end.
+    if path.is_symlink() or not path.is_file():
+        raise ValueError("it is not a plain file")
+    with path.open("rb") as file:
+        return parse(path, file.read(MOST_BYTES + 1))
+
+
+def parse(path: Path, data: bytes) -> SharedFile:
+    """Raises ValueError with the reason, or UsageError for a file from a newer release."""
+    if len(data) > MOST_BYTES:
+        raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
+    try:
+        found = parse_stored(path, data, SharedFile)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the file"
+        raise ValueError(f"it is damaged, or not from `share` ({place}: {first['msg']})") from None
+    if found.checksum != checksum(data):
+        raise ValueError("it was damaged or edited after `share` wrote it")
+    return found

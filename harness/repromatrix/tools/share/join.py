@@ -1,0 +1,109 @@
+"""Adding the files of `results/shared/` to a table. They are from strangers, and are only shown."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from repromatrix.causes.rules import general_advice
+from repromatrix.disk.files import digest
+from repromatrix.errors import ReproMatrixError
+from repromatrix.matrix.selectors import resolved_facts
+from repromatrix.model import Cell, Divergence, Plan, Result
+from repromatrix.results.cards import column_name
+from repromatrix.results.checks import checks_of
+from repromatrix.results.expectations import Judgement, judge_cell, matching_entries
+from repromatrix.results.merge import current_matrix
+from repromatrix.results.table import Row, Table
+from repromatrix.store.runs import SHARED
+from repromatrix.tools.share.file import SharedCell, plain, read
+from repromatrix.tools.share.fingerprints import Fingerprints
+from repromatrix.util.text import count
+
+
+def with_shared(table: Table, matrix_path: Path, only_its_cases: bool = False) -> Table:
+    """A file that is refused costs nothing but itself."""
+    joiner, left_out = _Joiner(table, matrix_path), []
+    for path in sorted((table.root / SHARED).glob("[!.]*")):
+        if path.suffix == ".md":
+            continue
+        name = f"{SHARED}/{path.name}"
+        try:
+            if gone := joiner.add(path):
+                left_out.append(f"{name} has {count(gone, 'cell')} that this matrix does not have.")
+        except (ValueError, OSError, ReproMatrixError) as error:
+            why = error.strerror if isinstance(error, OSError) else str(error)
+            why = str(why).removeprefix(f"{path}: ").rstrip(".")
+            left_out.append(f"{name} was refused: {why}.")
+    cases = {row.cell.case for row in table.rows}
+    rows = [row for row in joiner.rows if row.cell.case in cases or not only_its_cases]
+    return replace(table, plan=joiner.plan, shared=rows, left_out=list(map(plain, left_out)))
+
+
+class _Joiner:
+    """Gives each file its own columns and ids, so that none can replace another's result."""
+
+    def __init__(self, table: Table, matrix_path: Path) -> None:
+        self._table, self._matrix_path = table, matrix_path
+        self._fingerprints: Fingerprints | None = None
+        self.plan = table.plan
+        self.rows: list[Row] = []
+
+    def add(self, path: Path) -> int:
+        """Return how many of the file's cells have no place in the matrix."""
+        file = read(path)
+        # A matrix without `targets` has one for each of the sender's cards.
+        cards = dict.fromkeys(filter(None, (cell.observed.gpu for cell in file.cells)))
+        matrix = current_matrix(self._table.plan, self._matrix_path, cards)
+        self._fingerprints = self._fingerprints or Fingerprints(matrix)
+        plan, cells = matrix.plan, {cell.id: cell for cell in matrix.plan.cells}
+        suffix = f"@shared-{digest(path.name, 6)}"
+        rows, targets = [], {}
+        for sent in file.cells:
+            cell = cells.get(sent.id.partition("@")[0])
+            if cell is None:
+                continue
+            row = self._row(plan, cell, sent, suffix)
+            column = column_name(cell.target, row.card) if row.card else cell.target
+            column += f" by {file.shared_by}"
+            if column in self.plan.targets:  # an earlier file has the same name in it
+                column += f" in {plain(path.name)}"
+            targets[column] = row.target
+            placed = cell.model_copy(update={"id": sent.id + suffix, "target": column})
+            row = replace(row, cell=placed, shared_by=file.shared_by)
+            if stale := self._fingerprints.why_stale(row, sent.fingerprint):
+                row = replace(row, stale=stale, judgement=Judgement(None))
+            rows.append(row)
+
+        self.rows += rows
+        changes = {"targets": self.plan.targets | targets, "cases": plan.cases | self.plan.cases}
+        changes["variants"] = plan.variants | self.plan.variants
+        self.plan = self.plan.model_copy(update=changes)
+        return len(file.cells) - len(rows)
+
+    def _row(self, plan: Plan, cell: Cell, sent: SharedCell, suffix: str) -> Row:
+        fields = sent.model_dump(exclude={"fingerprint"})
+        advice = general_advice()[sent.cause] if sent.cause else None
+        result = Result.model_validate(fields | {"cell": sent.id + suffix, "advice": advice})
+        divergence = None
+        if found := sent.divergence:
+            reference = found.reference and found.reference + suffix
+            divergence = Divergence.model_validate(fields["divergence"] | {"reference": reference})
+        differs_from = sent.differs_from and sent.differs_from + suffix
+        case, facts = plan.cases[cell.case], resolved_facts(plan, cell, result.observed)
+        entries, checks = matching_entries(case, facts), checks_of(result, divergence, differs_from)
+        return Row(
+            cell=cell,
+            case=case,
+            target=plan.targets[cell.target],
+            stack=plan.variants[cell.variant].stack,
+            axes=plan.axes(cell),
+            result=result,
+            divergence=divergence,
+            prediction=None,
+            judgement=judge_cell(cell.case, entries, result, checks),
+            reproduce=f"{shlex.join(self._table.shards[-1].command)} --where id={cell.id}",
+            facts=facts,
+            expectation=entries.for_cell or next(iter(entries.for_tests), None),
+            differs_from=differs_from,
+            card=result.observed.card,
+        )
