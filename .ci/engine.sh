@@ -1,4 +1,4 @@
-# Gives the tests a Docker engine, and a base image made on the spot so that no registry is needed.
+# Gives the tests a Docker engine, a registry's program, and a base image that is made on the spot.
 # Source it from bash. An engine that it started stops, and its data goes, when the shell exits.
 
 as_root() {
@@ -16,6 +16,14 @@ install_missing() {
         as_root env DEBIAN_FRONTEND=noninteractive \
             apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null
     fi
+}
+
+# Only unpacked, since installing the package would start a registry that listens on every address.
+unpack_registry() {
+    command -v docker-registry >/dev/null && return
+    as_root apt-get update -qq
+    (cd "$ENGINE_HOME" && apt-get download -qq docker-registry && dpkg -x docker-registry_*.deb registry)
+    export PATH="$PATH:$ENGINE_HOME/registry/usr/bin"
 }
 
 stop_engine() {
@@ -36,10 +44,11 @@ machine_has_engine() {
 }
 
 start_engine() {
-    install_missing dockerd:docker.io docker:docker.io mmdebstrap:mmdebstrap \
+    install_missing dockerd:docker.io docker:docker.io mmdebstrap:mmdebstrap catatonit:catatonit \
         /usr/share/keyrings/debian-archive-keyring.gpg:debian-archive-keyring
     ENGINE_HOME=$(mktemp -d)
     trap stop_engine EXIT
+    unpack_registry
     export REPROMATRIX_BASE_IMAGE="repromatrix-test-base:$$"
 
     if machine_has_engine; then

@@ -2,7 +2,9 @@ import contextlib
 import os
 import shutil
 import subprocess
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import docker
 import pytest
@@ -12,6 +14,7 @@ from repromatrix.disk.files import remove_tree
 from repromatrix.hardware.inventory import LEASES
 from repromatrix.packages.index_settings import chosen_indexes
 from support import caches
+from support.engines import Registry, running_podman
 from support.gpu_host import GpuHost
 from support.index import Index
 from support.project import REPOSITORY, Project
@@ -168,6 +171,31 @@ def engine():
         missing(f"a Docker engine that has {base}: {error}")
     with api:
         yield api
+        caches.remove_images(api)
+
+
+@pytest.fixture(scope="module")
+def registry(tmp_path_factory):
+    """A real one, on loopback. Its `env` holds a stored login."""
+    if not shutil.which("docker-registry"):
+        missing("Debian's docker-registry")
+    with Registry(tmp_path_factory.mktemp("registry")).running() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def podman(unshare, registry):
+    """The API of a second engine, which is empty, and reaches nothing but `registry`."""
+    if not shutil.which("catatonit"):
+        missing("Debian's catatonit")
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to run Podman in namespaces")
+    folder = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for its socket
+    try:
+        with running_podman(folder, unshare, registry) as api:
+            yield api
+    finally:
+        remove_tree(folder)
 
 
 @pytest.fixture(scope="session", params=["local", pytest.param("docker", marks=pytest.mark.docker)])

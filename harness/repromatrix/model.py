@@ -393,6 +393,7 @@ class RunOptions(FrozenModel):
     require: tuple[str, ...] = ()
     offline: bool = False
     bundle: str | None = None
+    images: str | None = None
     simulate: bool = False
     locked: bool = False
 

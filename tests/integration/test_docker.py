@@ -143,20 +143,6 @@ def test_an_image_is_used_as_it_is(project, engine):
 
 
 @pytest.mark.docker
-def test_an_environment_is_mounted_read_only_and_no_image_is_made(project, engine):
-    project.with_engine().scripts(
-        c="""
-        import os, sys
-        assert os.statvfs(sys.prefix).f_flag & os.ST_RDONLY
-        assert os.listdir(sys.prefix + "/conda-meta") == []  # which may hold a channel's token
-        """
-    )
-    project.matrix(PYTHON, "cases: {c: {run: c.py}}")
-    (cell,) = project.run("--backend", "docker")
-    assert cell["observed"]["image"] == os.environ["REPROMATRIX_BASE_IMAGE"]
-
-
-@pytest.mark.docker
 def test_podman_is_asked_in_its_own_way_or_refused(engine):
     ours = Engine()
     with ours.api:

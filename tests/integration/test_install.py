@@ -24,7 +24,8 @@ def installed(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("install")
     with throwaway_cache(folder / "cache"):
         conda.install(conda.solve([conda.spec("python", python)], None), folder / "python")
-    shutil.copytree(REPOSITORY / "harness", folder / "source" / "harness")
+    for name in ("harness", "images"):
+        shutil.copytree(REPOSITORY / name, folder / "source" / name, symlinks=True)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(REPOSITORY / name, folder / "source")
 

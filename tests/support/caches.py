@@ -4,12 +4,15 @@ import contextlib
 import os
 from pathlib import Path
 
+import docker
 import pytest
 
+from repromatrix.backends.docker.images import own_name
 from repromatrix.disk.files import remove_tree
 from repromatrix.environments import cache
 
 _ALL_BUT_ENVIRONMENTS = ("made-by-repromatrix", "conda/repodata", "wheels", "locks")
+_made = []
 _KEPT = 4  # environments, since the next test often needs the same ones
 
 
@@ -20,6 +23,7 @@ def common_cache():
 
 def new_cache(folder, sharing=("conda/repodata",)):
     """Make a cache that has these folders of the common one, and nothing else."""
+    _made.append(folder)
     for name in sharing:
         (common_cache() / name).mkdir(parents=True, exist_ok=True)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -36,6 +40,22 @@ def trim(folder):
     """Remove all but the environments that were used last."""
     for prefix in sorted(folder.glob("envs/*"), key=cache.last_used)[:-_KEPT]:
         remove_tree(prefix)
+
+
+def remove_images(engine):
+    """Remove those of this process's caches, since the engine may be the machine's own."""
+    for folder in _made:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("REPROMATRIX_CACHE", str(folder))
+            for name in own_images(engine):
+                with contextlib.suppress(docker.errors.APIError):
+                    engine.remove_image(name)
+
+
+def own_images(engine):
+    """List the names of the images of the cache that REPROMATRIX_CACHE names."""
+    names = [name for image in engine.images() for name in image["RepoTags"] or ()]
+    return [name for name in names if name.startswith(own_name())]
 
 
 @contextlib.contextmanager

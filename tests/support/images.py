@@ -14,7 +14,7 @@ def image_with_python(project, engine, name, changes=()):
         "where.py", "import sys; from repromatrix import probe; probe.metric('p', sys.prefix)"
     )
     project.matrix("stacks: {py: {python: 3.11}}\ncases: {c: {run: where.py}}")
-    prefix = Path(project.with_engine().run("--backend", "docker")[0]["metrics"]["p"])
+    prefix = Path(project.with_engine().run("--backend", "local")[0]["metrics"]["p"])
     data = io.BytesIO()
     with tarfile.open(fileobj=data, mode="w") as archive:
         for path in ("bin/python", "bin/python3.11", "lib/python3.11"):

@@ -3,11 +3,16 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import IO, Protocol
 
+from repromatrix.disk.files import load_data
+from repromatrix.environments.build import EnvironmentSpec
+from repromatrix.environments.image import Image, split_name
+from repromatrix.environments.lock import LockFile
 from repromatrix.errors import HarnessError
 from repromatrix.model import FrozenModel, Mount, Variant
 from repromatrix.packages.frameworks import frameworks
@@ -35,9 +40,11 @@ class Runtime:
     python: str
     installed: InstalledPython
     variables: Mapping[str, str]
-    image: str | None = None  # its name, as people know it
+    image: str | None = None  # a name that `docker run` takes
     image_id: str | None = None
     folders: Sequence[str] = ()  # where it lies on this host, if cells can reach it there
+    prefix: Path | None = None  # of a built environment, as its cells see it
+    records: Path | None = None  # that prefix on this host, or a copy of its packages' records
     is_read_only: bool = True  # false if nothing but the backend keeps cells from changing it
 
 
@@ -86,11 +93,12 @@ class Backend(Protocol):
     """Runs cells' commands in one way, and holds all that is particular to that way.
 
     A backend that derives from this class may leave out `start_build` if it `sees_host`,
-    and any of the methods after that.
+    and any of the methods after that. Only one that `runs_images` needs those for images.
     """
 
     name: str
     sees_host: bool  # whether a cell can reach paths that are not among its mounts
+    runs_images: bool = False
 
     def can_protect(self) -> bool:
         """Whether it can keep a cell from changing `Launch.protected`."""
@@ -128,8 +136,35 @@ class Backend(Protocol):
         """Return the folders that it fills outside the cache, and how to move each."""
         return {}
 
+    def from_image(self, spec: EnvironmentSpec) -> AbstractContextManager[Runtime]:
+        """Make or pull an environment's image, and keep it from eviction within the block."""
+        raise NotImplementedError
+
+    def image_of(self, source: EnvironmentSpec | str) -> AbstractContextManager[Image]:
+        """Yield an environment's image, or the one of this name. It needs no engine."""
+        raise NotImplementedError
+
+    def load_image(self, image: Image, name: str) -> None:
+        raise NotImplementedError
+
+    def push_image(self, image: Image, name: str) -> None:
+        """It needs no engine."""
+        raise NotImplementedError
+
+    def lock_base(self, lock: LockFile) -> None:
+        """Add the base image's digest to a lock that lacks it, if that image is in a registry."""
+        return
+
+    def own_images(self) -> list[str]:
+        """List the tags of the images that were made or pulled for this cache."""
+        return []
+
+    def remove_image(self, tag: str) -> bool:
+        """Remove one of its own images, unless a run uses it. Return whether it did."""
+        raise NotImplementedError
+
     def save_image(self, name: str, file: IO[bytes]) -> None:
-        """Write the image that a runtime names, for a bundle."""
+        """Write a base image, or one that a stack names, for a bundle."""
         return
 
     def clean_up(self) -> None:
@@ -137,8 +172,20 @@ class Backend(Protocol):
         return
 
 
-def base_image() -> str:
-    return os.environ.get("REPROMATRIX_BASE_IMAGE") or "debian:bookworm-slim"
+def base_image(digests: Mapping[str, str] = {}) -> str:
+    """Return the base's name: with its digest, if that is among those of a lock."""
+    name = os.environ.get("REPROMATRIX_BASE_IMAGE") or default_base()
+    digest = digests.get(key_in_lock(name))
+    return f"{split_name(name)[0]}@{digest}" if digest else name
+
+
+def default_base() -> str:
+    return str(load_data("base.yaml")["image"])
+
+
+def key_in_lock(base: str) -> str:
+    """Leave out the registry and the path, so that a lock works with any mirror."""
+    return base.rpartition("/")[2]
 
 
 def describe_command(python: str) -> list[str]:

@@ -68,7 +68,7 @@ class LocalBackend(Backend):
 
     def from_prefix(self, prefix: Path) -> Runtime:
         runtime = _runtime(str(prefix / "bin" / "python"), prefix_variables(prefix, SYSTEM_PATH))
-        return replace(runtime, folders=[str(prefix)])
+        return replace(runtime, folders=[str(prefix)], prefix=prefix, records=prefix)
 
     def existing(self, variant: Variant, folder: Path) -> Runtime:
         """Find a Python by its path from the matrix folder, or by its name on the user's PATH."""

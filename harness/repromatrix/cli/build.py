@@ -14,6 +14,7 @@ from repromatrix.cli.options import (
     MatrixOption,
     ResultsOption,
     WhereOption,
+    check_repository,
     open_store,
 )
 from repromatrix.disk.files import cache_dir
@@ -35,6 +36,14 @@ def command(
         Path | None,
         typer.Option(metavar="FILE", help="Also write all that they need into this file."),
     ] = None,
+    push: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REPOSITORY",
+            help="Push each variant's image there, for `run --images`. It needs no engine.",
+            callback=check_repository,
+        ),
+    ] = None,
 ) -> None:
     """Build environments and images without running them, those for GPUs too."""
     if bundle and bundle.is_dir():
@@ -45,13 +54,16 @@ def command(
     with (
         showing_progress() as progress,
         start_worker(progress) as worker,
-        contextlib.closing(Builder(matrix, lock, worker, progress)) as builder,
+        contextlib.closing(Builder(matrix, lock, worker, progress, push, bool(bundle))) as builder,
     ):
         problems = builder.build(cells, chosen, open_store(file, results).root)
         is_whole = not any(isinstance(problem, HarnessError) for problem in problems.values())
         if bundle and is_whole:
             builder.write_bundle(bundle)
-    status = report_variants(matrix.plan, problems, cache_dir(), "built")
+    for title, name in sorted(builder.pushed):
+        print(f"{name}  {title}")
+    done = "pushed" if push else "built"
+    status = report_variants(matrix.plan, problems, push or cache_dir(), done)
     if bundle and is_whole:
         print(f"Wrote {bundle}, {format_size(bundle.stat().st_size)}.")
     elif bundle:

@@ -1,4 +1,4 @@
-"""`clean`: remove old runs, and environments and downloads that nobody uses."""
+"""`clean`: remove old runs, and environments, images and downloads that nobody uses."""
 
 import contextlib
 import sys
@@ -12,23 +12,28 @@ from typing import Annotated
 
 import typer
 
+from repromatrix.backends.base import Backend
+from repromatrix.backends.reaper import reaping
+from repromatrix.backends.registry import Backends
 from repromatrix.cli.options import DEFAULT_MATRIX, MatrixOption, ResultsOption, open_store
 from repromatrix.disk.filelock import try_lock
 from repromatrix.disk.files import own_dir
 from repromatrix.environments import cache
+from repromatrix.errors import HarnessError
 from repromatrix.store.runs import Store, own_files, remove_run
 from repromatrix.util.text import count
 from repromatrix.util.units import format_size
 
 DAY = 86_400
 # The folders in `own_dir()` whose files can be made again, and so are removed by their age.
-_CACHED = ("history", "page", "bisect", "checked", cache.SOLVED)
+_CACHED = ("history", "page", "bisect", "checked", cache.SOLVED, cache.LAYERS)
 
 
 @dataclass(frozen=True)
 class _Removable:
     runs: list[Path]
     environments: list[Path]
+    images: dict[str, Backend]  # by tag
     downloads: list[Path]
     cached: list[Path]  # what history and bisect keep in the cache, and can work out again
 
@@ -42,17 +47,17 @@ def command(
     ] = 14,
     yes: Annotated[bool, typer.Option("--yes", help="Remove them without asking.")] = False,
 ) -> None:
-    """List old runs and unused environments, and ask before removing them."""
+    """List old runs and unused environments and images, and ask before removing them."""
     found = _find(open_store(file, results), keep, time.time() - days * DAY)
-    if not (found.runs or found.environments or found.downloads):
+    if not (found.runs or found.environments or found.images or found.downloads):
         print(f"Nothing to remove, beyond the newest {count(keep, 'run')} and {days:g} days' use.")
         return
     _list(found)
     if not (yes or _confirm()):
         print("Nothing was removed. Add --yes to remove these.")
         return
-    for spared in _remove(found):
-        print(f"Kept, because a run has started using it: {spared}")
+    if problems := list(_remove(found)):
+        raise HarnessError("\n".join([*problems, "The rest was removed."]))
     print("Removed.")
 
 
@@ -61,10 +66,13 @@ def _find(store: Store, keep: int, cutoff: float) -> _Removable:
     for search in store.searches.glob("2*"):
         if own_files(search) and search.stat().st_mtime < cutoff:
             old_runs.append(search)
-    found = _Removable([run for run in old_runs if _is_free(try_lock(run))], [], [], [])
+    found = _Removable([run for run in old_runs if _is_free(try_lock(run))], [], {}, [], [])
     for prefix in cache.prefixes():
         if cache.last_used(prefix) < cutoff and _is_free(cache.if_unused(prefix.name)):
             found.environments.append(prefix)
+    for tag, backend in _own_images():
+        if cache.last_used(cache.records_of(tag)) < cutoff and _is_free(cache.if_unused(tag)):
+            found.images[tag] = backend
     if _is_free(cache.if_unused(cache.DOWNLOADS)):  # no build is running
         found.downloads.extend(cache.unneeded_downloads(found.environments))
     for kind in _CACHED:
@@ -72,6 +80,18 @@ def _find(store: Store, keep: int, cutoff: float) -> _Removable:
             if path.stat().st_mtime < cutoff:
                 found.cached.append(path)
     return found
+
+
+def _own_images() -> Iterator[tuple[str, Backend]]:
+    if not any(own_dir().glob(f"{cache.IMAGES}/*")):  # so that no engine is asked in vain
+        return
+    with reaping() as reaper:
+        for backend in Backends(reaper):
+            try:
+                for tag in backend.own_images():
+                    yield tag, backend
+            except HarnessError as error:
+                print(f"Images were not looked at, because {error}")
 
 
 def _old_runs(store: Store, keep: int) -> list[Path]:
@@ -92,17 +112,26 @@ def _is_free(lock: contextlib.AbstractContextManager[bool]) -> bool:
         return taken
 
 
-def _remove(found: _Removable) -> Iterator[Path]:
-    """Yield what is left in place, because a run has begun to use it meanwhile."""
+def _remove(found: _Removable) -> Iterator[str]:
+    """Yield a message for each thing that cannot be removed."""
+    in_use = "Kept, because a run has started using it:"
     for run in found.runs:
         with try_lock(run) as taken:
             if taken:
                 remove_run(run)
             else:
-                yield run
+                print(in_use, run)
     for prefix in found.environments:
         if not cache.remove_if_unused(prefix):
-            yield prefix
+            print(in_use, prefix)
+        elif prefix.exists():
+            yield f"Could not remove {prefix}. Check who owns its files."
+    for tag, backend in found.images.items():
+        try:
+            if not backend.remove_image(tag):
+                print(in_use, tag)
+        except HarnessError as error:
+            yield str(error)
     if found.downloads:
         cache.remove_downloads()
     for path in found.cached:
@@ -114,13 +143,19 @@ def _list(found: _Removable) -> None:
     for run in found.runs:
         print(f"  run          {run}")
     for prefix in found.environments:
-        when = cache.last_used(prefix)
-        used = f"last used on {date.fromtimestamp(when)}" if when else "half built"
-        print(f"  environment  {prefix}, {used}")
+        print(f"  environment  {prefix}, {_last_use(prefix)}")
+    for tag in found.images:
+        print(f"  image        {tag}, {_last_use(cache.records_of(tag))}")
     if found.downloads:
         print(f"  downloads    {count(len(found.downloads), 'package')} that no environment needs")
     freed = cache.bytes_freed([*found.runs, *found.environments, *found.downloads])
-    print(f"That frees {format_size(freed)}.", flush=True)
+    layers = ", and the layers that no other image has" if found.images else ""
+    print(f"That frees {format_size(freed)}{layers}.", flush=True)
+
+
+def _last_use(folder: Path) -> str:
+    when = cache.last_used(folder)
+    return f"last used on {date.fromtimestamp(when)}" if when else "half built"
 
 
 def _confirm() -> bool:

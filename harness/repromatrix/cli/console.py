@@ -110,7 +110,7 @@ class ConsoleProgress(Progress):
 
 
 def report_variants(
-    plan: Plan, problems: Mapping[str, Exception | None], place: Path, done: str
+    plan: Plan, problems: Mapping[str, Exception | None], place: Path | str, done: str
 ) -> int:
     """Print which variants `lock` or `build` could not make, and return its exit status."""
     by_title = {}

@@ -50,7 +50,9 @@ def command(
     wanted = {*unique, *plan.releases}
     for key, request in requests.items():
         wanted |= request.keys_elsewhere(names_python=bool(plan.variants[key].python))
-    lock.update(releases=plan.releases, keep_only=None if outage else wanted)
+    lock.update(
+        releases=plan.releases, keep_only=None if outage else wanted, bases={} if upgrade else None
+    )
 
     problems = {key: by_key[request.key] for key, request in requests.items()}
     raise typer.Exit(report_variants(plan, problems, lock.path, "locked"))

@@ -23,6 +23,15 @@ def _build_sources_there(backend: str) -> str:
     return backend
 
 
+def check_repository(name: str | None) -> str | None:
+    """For `--push` and `--images`."""
+    from repromatrix.environments.image import split_name  # most commands need none of it
+
+    if name is not None and (repository := split_name(name)[0]) != name:
+        raise UsageError(f"{name}: each image gets its tag from the lock. Write {repository}.")
+    return name
+
+
 MatrixOption = Annotated[
     Path, typer.Option("-f", "--file", metavar="MATRIX", help="The matrix file.")
 ]

@@ -22,6 +22,7 @@ from repromatrix.cli.options import (
     ResultsOption,
     TraceOption,
     WhereOption,
+    check_repository,
     open_store,
     repeat_options,
 )
@@ -86,6 +87,14 @@ def command(
         str | None,
         typer.Option(metavar="FILE", help="Build from this file, and touch no index."),
     ] = None,
+    images: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REPOSITORY",
+            help="Pull the images that `build --push` made, and build nothing.",
+            callback=check_repository,
+        ),
+    ] = None,
     simulate: Annotated[
         bool,
         typer.Option("--simulate", help="Run the GPU cells that have no host on simulated cards."),
@@ -107,6 +116,7 @@ def command(
         require=tuple(require or ()),
         offline=offline,
         bundle=bundle,
+        images=images,
         simulate=simulate,
         locked=locked,
     )
@@ -177,7 +187,11 @@ def _sandbox(matrix: Matrix, assignment: Assignment, asked: set[str]) -> None:
     """
     options = assignment.options
     backend = options.backend if options.backend in asked else AUTO
-    backend = backend_for_cells(backend, matrix, assignment.cells)
+    if options.images:
+        if backend == "local":
+            raise UsageError("--images needs the docker backend. Leave out --backend.")
+        backend = "docker"
+    backend = backend_for_cells(backend, matrix, assignment.cells, has_base=not options.images)
     if backend != AUTO:
         assignment.options = options.model_copy(update={"backend": backend})
 
@@ -208,6 +222,7 @@ def _command_to_repeat(options: RunOptions, results: Path | None) -> tuple[str, 
             "--ray": options.ray,
             "--repeat": options.repeat,
             "--bundle": options.bundle,
+            "--images": options.images,
         }
     )
     for name in ("trace", "offline", "simulate"):

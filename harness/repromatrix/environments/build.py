@@ -13,7 +13,6 @@ import contextlib
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,25 +21,20 @@ from pathlib import Path
 
 from repromatrix.disk.filelock import wait_for_lock
 from repromatrix.disk.files import cache_dir, digest, own_dir, remove_tree, write_durably
-from repromatrix.environments import cache, contents
+from repromatrix.environments import bytecode, cache, contents
 from repromatrix.environments.bundle import Bundle, BundledEnvironment, current_bundle
 from repromatrix.environments.lock import CondaPackage, IndexPackage, LockedEnvironment
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.environments.sources import SourcePackage
 from repromatrix.environments.uv import Uv
 from repromatrix.errors import BuildFailedError
-from repromatrix.hardware.limits import usable_cores
 from repromatrix.model import FrozenModel
 from repromatrix.packages import offline
 from repromatrix.packages.frameworks import BuildIndex, plain_name
-from repromatrix.util.verbose import run_command
 from repromatrix.util.versions import name_of
 
-_LAYOUT = 2  # raise it when prefixes built by earlier releases must not be reused
-_COMPILE_DEADLINE = 900
+_LAYOUT = 3  # raise it when prefixes built by earlier releases must not be reused
 _WHEELS_AT_ONCE = 8
-# Packages' own tests are two thirds of NumPy's code, and pytest compiles them itself.
-_NOT_COMPILED = r"/lib/python3[^/]*/((.*/)?tests|test|idlelib|lib2to3|distutils|encodings)/"
 # All prefixes have names of one length, so that one can replace another even in a binary.
 _ANY_PREFIX = re.compile(rb"/envs/[0-9a-f]{16}")
 
@@ -52,6 +46,9 @@ class EnvironmentSpec(FrozenModel):
     locked: LockedEnvironment
     key: str  # a hash of the lock and of its local packages' files, which names the prefix
     has_bytecode: bool = True
+    in_image: bool = False  # else a container mounts the prefix, as for a step of a search
+    bases: dict[str, str] = {}  # the lock's digests of base images
+    repository: str | None = None  # where its image is pulled from, in place of building it
 
     @classmethod
     def of(cls, request: EnvironmentRequest, locked: LockedEnvironment) -> "EnvironmentSpec":
@@ -122,7 +119,7 @@ def _build(spec: EnvironmentSpec, prefix: Path) -> None:
                 else:
                     _install_from_indexes(spec, uv)
                 if spec.has_bytecode and has_own_files:
-                    _compile_bytecode(base, prefix)
+                    bytecode.compile_all(base, prefix)
         _make_read_only(prefix, has_own_files)
         write_durably(prefix / cache.COMPLETE, b"")
         prefix.chmod(0o555)
@@ -138,7 +135,7 @@ def _install_conda(locked: LockedEnvironment, prefix: Path, bundle: Bundle | Non
     if bundle:
         files = [bundle.unpacked(package.sha256, package.file) for package in locked.conda]
     conda.install(locked.conda, prefix, files)
-    _compile_bytecode(prefix, prefix)
+    bytecode.compile_all(prefix, prefix)
     contents.link_cuda_libraries(prefix, locked)
 
 
@@ -212,7 +209,8 @@ def _installed_wheel(
     Each wheel is installed apart, so that none can change what another gives to all environments.
     """
     # Its scripts name a Python in this cache, which may have been moved.
-    key = digest([package.line, spec.locked.python, spec.locked.python_build, str(cache_dir())])
+    python = [spec.locked.python, spec.locked.python_build]
+    key = digest([_LAYOUT, package.line, *python, str(cache_dir())])
     folder = own_dir() / cache.INSTALLED / key
     # By the wheel alone, or two Pythons would each download and keep one of up to 2 GB.
     with wait_for_lock(f"{digest(package.line)}.download"):
@@ -223,7 +221,7 @@ def _installed_wheel(
             remove_tree(partial)
             uv.for_locked(package, index).install_wheel(package, partial)
             if spec.has_bytecode:
-                _compile_bytecode(uv.base, partial)
+                bytecode.compile_all(uv.base, partial)
             _make_read_only(partial)
             partial.rename(folder)
     return folder
@@ -263,20 +261,6 @@ def _rewrite_prefix(file: Path, prefix: Path) -> None:
         file.unlink()
         file.write_bytes(data)
         file.chmod(mode)
-
-
-def _compile_bytecode(base: Path, folder: Path) -> None:
-    """Cells cannot save any. A file that fails here fails, or is compiled, when it is imported.
-
-    The bytecode serves any prefix, since Python corrects the file names in it as it imports.
-    """
-    for site in contents.site_packages(folder):
-        jobs = min(usable_cores(), 1 + len(list(site.rglob("*.py"))) // 100)
-        command = [f"{base}/bin/python", "-I", "-S", "-m", "compileall", "-qq", f"-j{jobs}"]
-        # The standard library too, since much of the bytecode that conda-forge ships is stale.
-        command += ["-x", _NOT_COMPILED, str(site.parent)]
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            run_command(command, timeout=_COMPILE_DEADLINE)
 
 
 def _make_read_only(folder: Path | str, files_too: bool = True) -> None:

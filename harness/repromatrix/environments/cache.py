@@ -27,6 +27,8 @@ DOWNLOADS = "downloads"  # the lock that every build holds, since it links files
 # The folders of downloads, in `own_dir()`. The last has each wheel installed, with its bytecode.
 FROM_BUNDLES, FROM_CONDA, FROM_INDEXES, INSTALLED = "bundled", "conda", "uv", "installed"
 FROM_PTX = "ptx"  # the kernels that the driver has compiled for cells
+IMAGES = "images"  # for each image in an engine, its packages' records and its last use
+LAYERS = "layers"  # the digests of images' layers
 SOLVED = "solved"  # the conda solver's recent answers
 RESERVE = 15 << 30  # for three builds at once, of which a CUDA one takes up to 6 GB
 SHARE = 0.1  # of a small disk
@@ -74,9 +76,14 @@ def last_used(prefix: Path) -> float:
         return 0
 
 
-def is_short_of_space() -> bool:
+def records_of(tag: str) -> Path:
+    """Return the folder that stands for an image: its prefix, with only its packages' records."""
+    return own_dir() / IMAGES / tag
+
+
+def is_short_of_space(folder: Path | None = None) -> bool:
     with contextlib.suppress(OSError):
-        disk = shutil.disk_usage(cache_dir())
+        disk = shutil.disk_usage(folder or cache_dir())
         return disk.free < min(RESERVE, disk.total * SHARE)
     return False
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 from functools import lru_cache
 from importlib.metadata import PathDistribution
@@ -14,6 +15,8 @@ from repromatrix.environments.lock import LockedEnvironment
 from repromatrix.util.credentials import without_credentials
 from repromatrix.util.text import count
 
+# Shorter than any prefix in a cache, so that they fit where a binary has room for that.
+IMAGE_PREFIX, IMAGE_COMPILERS = Path("/opt/env"), Path("/opt/compilers")
 # Only the CUDA libraries go on a cell's library path: all of `lib` would break other programs.
 CUDA_LINKS = "lib/cuda-links"
 SHARED_LIBRARY = r'lib/[^/"]*\.so[^/"]*'  # a pattern for grep too, in an exported Dockerfile
@@ -69,6 +72,34 @@ def conda_distributions(prefix: Path) -> dict[str, tuple[str, str]]:
     return distributions
 
 
+def conda_files(prefix: Path) -> list[str]:
+    """List what came from conda-forge, as paths from the prefix."""
+    paths = [f"{CUDA_LINKS}/{link.name}" for link in prefix.glob(f"{CUDA_LINKS}/*")]
+    for record in _conda_records(prefix).values():
+        paths += record["files"]
+    return paths
+
+
+def files_from_uv(prefix: Path) -> dict[str, list[str]]:
+    """List the files of each distribution that uv installed, as paths from the prefix."""
+    files = {}
+    for name, folder in _metadata_folders(prefix).items():
+        if (PathDistribution(folder).read_text("INSTALLER") or "").strip() == "uv":
+            site = folder.parent.relative_to(prefix)
+            files[name] = [os.path.normpath(f"{site}/{path}") for path in recorded(folder)]
+    return files
+
+
+def recorded(folder: Path) -> dict[str, tuple[int, str]]:
+    """Return the size and the hash of each file that a `.dist-info` folder lists."""
+    files = {}
+    for row in csv.reader((PathDistribution(folder).read_text("RECORD") or "").splitlines()):
+        if row:
+            path, sha, size, *_ = *row, "", ""
+            files[path] = int(size or 0), sha
+    return files
+
+
 def files_that_name_prefix(prefix: Path) -> set[str]:
     """Return the conda files that a copy of this prefix needs with its own path in them."""
     paths = set()
@@ -98,13 +129,12 @@ def overlaps(prefix: Path) -> list[str]:
     owners: dict[str, tuple[str, str]] = {}  # by path, its first owner and that one's hash of it
     shared: dict[str, list[tuple[int, str]]] = {}  # by pair, sizes and paths
     for name, folder in _metadata_folders(prefix).items():
-        for row in csv.reader((PathDistribution(folder).read_text("RECORD") or "").splitlines()):
-            if len(row) < 3 or not row[1]:
+        for path, (size, sha) in recorded(folder).items():
+            if not sha:
                 continue
-            path, sha, size = row[:3]
             owner, owners_sha = owners.setdefault(path, (name, sha))
             if owner != name and owners_sha != sha:
-                shared.setdefault(f"{owner} and {name}", []).append((int(size or 0), path))
+                shared.setdefault(f"{owner} and {name}", []).append((size, path))
     return [
         f"{pair} both own {count(len(files), 'file')}, such as {max(files)[1]}, "
         "and only one's copy is there. Leave one out with 'without'."

@@ -107,6 +107,7 @@ class LockedEnvironment(FrozenModel):
 
 
 class LockContents(StoredFile):
+    bases: dict[str, str] = {}  # the digest of a base image, by the last part of its name
     releases: dict[str, tuple[str, ...]] = {}
     environments: dict[str, LockedEnvironment] = {}  # by the key of the request that each answers
 
@@ -135,13 +136,18 @@ class LockFile:
         environments: Mapping[str, LockedEnvironment] = {},
         releases: Mapping[str, tuple[str, ...]] = {},
         keep_only: Collection[str] | None = None,
+        bases: Mapping[str, str] | None = None,
     ) -> None:
-        """Merge entries into the file as it is now, since another run may have added its own."""
+        """Merge entries into the file as it is now, since another run may have added its own.
+
+        `bases` replace those that it has.
+        """
         try:
             with wait_for_lock(f"{digest(str(self.path.resolve()))}.lock"):
                 before = self.contents if self.is_frozen else self._read()
                 merged = LockContents(
                     format=FORMAT,
+                    bases=before.bases if bases is None else dict(bases),
                     releases={**before.releases, **releases},
                     environments={**before.environments, **environments},
                 )
@@ -200,6 +206,21 @@ def require_glibc(packages: Iterable[IndexPackage], present: str | None) -> None
                 f"{package.name} {package.version} needs glibc 2.{package.glibc}, and the cell "
                 f"would run on {present}. Use a newer host, or name a newer REPROMATRIX_BASE_IMAGE."
             )
+
+
+def not_installed(
+    locked: LockedEnvironment, python: str, packages: Mapping[str, str]
+) -> str | None:
+    """Say which locked version an environment lacks."""
+    if not locked.python.startswith(python):
+        return f"its Python is {python}, not {locked.python}"
+    for package in locked.packages:
+        found = packages.get(package.name, "missing")
+        # A wheel's name and its metadata may disagree about the label of a build.
+        ours, theirs = (parse_version(v.partition("+")[0]) for v in (package.version, found))
+        if ours != theirs:
+            return f"its {package.name} is {found}, not {package.version}"
+    return None
 
 
 def disagreement(request: EnvironmentRequest, locked: LockedEnvironment) -> str | None:

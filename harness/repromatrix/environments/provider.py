@@ -122,10 +122,19 @@ def _checked(request: EnvironmentRequest, locked: LockedEnvironment) -> Path:
 
 
 def environment_spec(
-    lock: LockFile, request: EnvironmentRequest | None, progress: Progress
+    lock: LockFile,
+    request: EnvironmentRequest | None,
+    progress: Progress,
+    repository: str | None = None,
 ) -> EnvironmentSpec | None:
     """An existing interpreter or image has no request, and so no spec."""
-    return EnvironmentSpec.of(request, ensure_locked(lock, request, progress)) if request else None
+    if not request:
+        return None
+    # An image's tag covers its local packages, so no index need say that the lock still fits them.
+    stored = stored_lock(lock, request) if repository else None
+    spec = EnvironmentSpec.of(request, stored or ensure_locked(lock, request, progress))
+    changes = {"in_image": True, "bases": lock.contents.bases, "repository": repository}
+    return spec.model_copy(update=changes)
 
 
 def list_versions(name: str, section: str) -> list[str]:

@@ -11,6 +11,7 @@ from repromatrix.environments.provider import ensure_locked
 from repromatrix.environments.request import EnvironmentRequest, requests_of
 from repromatrix.errors import FrozenLockError, HarnessError, UnavailableError, UsageError
 from repromatrix.matrix.load import Matrix
+from repromatrix.model import RunOptions
 from repromatrix.packages import offline
 from repromatrix.run.resume import Assignment
 from repromatrix.util.progress import Progress
@@ -31,7 +32,7 @@ def freeze_lock(
         variants = {cell.variant for cell in assignment.cells}
         requests = requests_of(matrix.plan, matrix.folder, variants).values()
         unique = {request.key: request for request in requests}.values()
-        reasons = pool.map(partial(_reason_to_change, lock, progress), unique)
+        reasons = pool.map(partial(_reason_to_change, lock, progress, assignment.options), unique)
         for request, reason in zip(unique, reasons, strict=True):
             if reason:
                 changes.append(f"{request.title}: {reason}")
@@ -44,11 +45,13 @@ def freeze_lock(
 
 
 def _reason_to_change(
-    lock: LockFile, progress: Progress, request: EnvironmentRequest
+    lock: LockFile, progress: Progress, options: RunOptions, request: EnvironmentRequest
 ) -> str | None:
     stored = lock.contents.environments.get(request.key)
     if stored and (problem := disagreement(request, stored)):
         return problem
+    if stored and options.images:  # whose tags cover the local packages
+        return None
     if not (lock.path.exists() or offline.bundle):
         return "not locked"
     try:

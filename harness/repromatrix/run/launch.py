@@ -5,8 +5,9 @@ and has what the wheel forgot. In the cell, `repromatrix_installed` imports the 
 Here, the copy of the checkout gets links to the installed files, for tools that open them by path.
 """
 
+import base64
 import contextlib
-import csv
+import hashlib
 import json
 import os
 import shlex
@@ -23,6 +24,7 @@ from packaging.utils import canonicalize_name
 from repromatrix.backends.base import Backend, Launch, Runtime
 from repromatrix.backends.processes import OWNER_VARIABLE, user_name
 from repromatrix.disk.files import digest
+from repromatrix.environments.contents import recorded
 from repromatrix.errors import HarnessError
 from repromatrix.incell.repromatrix_installed import TEST_FOLDERS
 from repromatrix.model import CLOCK_SHIFT, MOST_PLAIN_SPEED, Gpu, Mount
@@ -77,6 +79,8 @@ class Software(NamedTuple):
     variables: Mapping[str, str]
     incell: Path
     gpu_variables: Mapping[str, str]
+    prefix: Path | None  # these two are as in a `Runtime`
+    records: Path | None
 
 
 def prepare_launch(
@@ -98,7 +102,14 @@ def prepare_launch(
     runtime, uuids = environment.runtime, [gpu.uuid for gpu in gpus]
     for_gpus = environment.backend.gpu_variables(uuids)
     for_gpus["NVIDIA_VISIBLE_DEVICES"] = ",".join(uuids) or "void"
-    software = Software(runtime.python, runtime.variables, environment.incell, for_gpus)
+    software = Software(
+        runtime.python,
+        runtime.variables,
+        environment.incell,
+        for_gpus,
+        runtime.prefix,
+        runtime.records,
+    )
     command, variables, scripts = lay_out(spec, software, scratch, copied)
     variables[OWNER_VARIABLE] = owner
     if gpus:
@@ -142,7 +153,7 @@ def lay_out(
     files.populate(work, mounted, copied)
 
     variables = _variables(spec, software, scratch)
-    if installed := _link_installed_packages(spec, work):
+    if installed := _link_installed_packages(spec, software, work):
         variables["REPROMATRIX_INSTALLED"] = installed
     command, scripts = case_command(spec.case, files.folder)
     if spec.interactive:
@@ -260,6 +271,9 @@ def _with_path(runtime: Runtime, path: str) -> Runtime:
     return replace(runtime, variables={**runtime.variables, "PATH": path})
 
 
+_Files = dict[Path, tuple[int, str]]  # the size and the hash of installed files
+
+
 class _Package(NamedTuple):
     """An installed package or module whose source is also in the user's project."""
 
@@ -268,10 +282,10 @@ class _Package(NamedTuple):
     files: list[Path]  # the installed ones, from the folder that holds the package
 
 
-def _link_installed_packages(spec: CellSpec, work: Path) -> str:
+def _link_installed_packages(spec: CellSpec, software: Software, work: Path) -> str:
     """Link the cell's folder to the installed files. Return lines for `repromatrix_installed`."""
     lines = []
-    for name, package in _checked_out_packages(spec).items():
+    for name, package in _checked_out_packages(spec, software).items():
         place = package.checkout
         if place.is_relative_to(spec.files.folder):
             place = work / place.relative_to(spec.files.folder)
@@ -280,19 +294,19 @@ def _link_installed_packages(spec: CellSpec, work: Path) -> str:
     return "\n".join(lines)
 
 
-def shadow_notes(spec: CellSpec, modules: Sequence[str]) -> Iterator[str]:
+def shadow_notes(spec: CellSpec, runtime: Runtime) -> Iterator[str]:
     """Warn of a checkout that hides an installed package, so that every version runs its code."""
     program, first, *_ = *spec.case.command, ""
     if program != "python":
         return
     # Python looks first beside its script; with -m or -c, in the working folder.
     folder = "" if first.startswith("-") else os.path.dirname(os.path.normpath(first))
-    for name in modules:
+    for name in runtime.installed.modules:
         for ending in (".py", "/__init__.py"):
             path = os.path.join(folder, name + ending)
             if name in _COMMON_NAMES or not os.path.isfile(f"{spec.files.folder}/{path}"):
                 continue
-            linked = [package.checkout for package in _checked_out_packages(spec).values()]
+            linked = [package.checkout for package in _checked_out_packages(spec, runtime).values()]
             if spec.files.folder / path.removesuffix("/__init__.py") not in linked:
                 yield (
                     f"{path} in the matrix folder is imported in place of the installed {name}. "
@@ -300,70 +314,75 @@ def shadow_notes(spec: CellSpec, modules: Sequence[str]) -> Iterator[str]:
                 )
 
 
-def _checked_out_packages(spec: CellSpec) -> dict[str, _Package]:
-    """Find the packages that the stack installs from a folder, or names a release of."""
+def _checked_out_packages(spec: CellSpec, python: Runtime | Software) -> dict[str, _Package]:
+    """Find the packages that the stack installs from a folder, or names a release of.
+
+    Only their records are read, since an image's files are not on this host.
+    """
     found: dict[str, _Package] = {}
-    for site, project, installed in _projects(spec):
+    if not (spec.environment and python.prefix and python.records):
+        return found
+    records = _site_packages(python.records)
+    site = python.prefix / records.relative_to(python.records)
+    for project, installed in _projects(spec, records):
         for path, files in _by_package(installed).items():
-            if checkout := _find_checkout(project, path, site, files):
+            if checkout := _find_checkout(project, path, {f: installed[f] for f in files}):
                 name = ".".join(path.with_suffix("").parts)
                 inside = [file.relative_to(path.parent) for file in files]
                 found.setdefault(name, _Package(checkout, site / path, inside))
     return found
 
 
-def _projects(spec: CellSpec) -> Iterator[tuple[Path, Path, set[Path]]]:
-    """Yield site-packages, a folder that may hold the source of some files there, and those."""
+def _projects(spec: CellSpec, site: Path) -> Iterator[tuple[Path, _Files]]:
+    """Yield a folder that may hold the source of some installed files, and those files."""
     environment, folder = spec.environment, spec.files.folder
-    if not environment:
-        return
-    site, packages = _site_packages(environment.prefix)
+    assert environment
     for source in environment.request.sources:
         project = (folder / os.path.expanduser(source.location)).resolve()
         if source.is_git or not project.is_dir():
             continue
-        files = set()
+        files: _Files = {}
         for origin in site.glob("*.dist-info/direct_url.json"):
             # `-e .` gives no name, so it may be any package that did not come from an index.
             if not source.name or _name_of(origin.parent) == canonicalize_name(source.name):
                 files |= _files_of(origin.parent)
-        yield site, project, files
+        yield project, files
 
     # A checkout would hide the release that the row names. Most folders hold none.
-    checkouts = set()
-    for name in packages:
-        for root in (folder, f"{folder}/src"):
-            if os.path.isfile(f"{root}/{name}/__init__.py"):
-                checkouts.add(name)
-    if not checkouts:
-        return
-    for info in site.glob("*.dist-info"):
-        if _name_of(info) in (*spec.variant.packages, *spec.variant.conda):
-            yield site, folder, {file for file in _files_of(info) if file.parts[0] in checkouts}
+    if checkouts := _packages_in(folder):
+        for info in site.glob("*.dist-info"):
+            if _name_of(info) in (*spec.variant.packages, *spec.variant.conda):
+                yield folder, _files_of(info, checkouts)
 
 
 @cache
-def _site_packages(prefix: Path) -> tuple[Path, list[str]]:
-    """Return the folder, and the packages in it. A built environment never changes."""
+def _packages_in(folder: Path) -> frozenset[str]:
+    files = [*folder.glob("*/__init__.py"), *folder.glob("src/*/__init__.py")]
+    return frozenset(file.parent.name for file in files)
+
+
+@cache
+def _site_packages(prefix: Path) -> Path:
     sites = prefix.glob("lib/python3*/site-packages")
     # Some builds also have `python3.1` as a link, or `python3.13` beside `python3.13t`.
-    site = max(site for site in sites if not site.parent.is_symlink())
-    return site, [file.parent.name for file in site.glob("*/__init__.py")]
+    return max(site for site in sites if not site.parent.is_symlink())
 
 
 def _name_of(info: Path) -> str:
     return canonicalize_name(info.name.partition("-")[0])
 
 
-def _files_of(info: Path) -> set[Path]:
-    record = info / "RECORD"
-    if not record.is_file():
-        return set()
-    rows = csv.reader(record.read_text("utf-8").splitlines())
-    return {Path(row[0]) for row in rows if row and "__pycache__" not in row[0]}
+@cache
+def _files_of(info: Path, packages: frozenset[str] | None = None) -> _Files:
+    """Return a distribution's files, or those in these packages. An environment never changes."""
+    files = {}
+    for path, row in recorded(info).items():
+        if "__pycache__" not in path and (not packages or path.partition("/")[0] in packages):
+            files[Path(path)] = row
+    return files
 
 
-def _by_package(installed: set[Path]) -> dict[Path, list[Path]]:
+def _by_package(installed: _Files) -> dict[Path, list[Path]]:
     """Group files by their outermost package, which in a namespace is not a top-level folder."""
     packages: dict[Path, list[Path]] = {}
     for file in sorted(installed):
@@ -377,7 +396,7 @@ def _by_package(installed: set[Path]) -> dict[Path, list[Path]]:
     return packages
 
 
-def _find_checkout(project: Path, path: Path, site: Path, files: list[Path]) -> Path | None:
+def _find_checkout(project: Path, path: Path, files: _Files) -> Path | None:
     """Look at the top of the project, and then in `src` or whatever holds the same code."""
     code = [file for file in files if file.suffix == ".py"]
     if not code:
@@ -385,12 +404,17 @@ def _find_checkout(project: Path, path: Path, site: Path, files: list[Path]) -> 
     for root in (project, project / "src"):
         if any(os.path.isfile(root / file) for file in code):
             return root / path
-    largest = max(code, key=lambda file: (site / file).stat().st_size)
+    largest = max(code, key=files.__getitem__)
     for root in sorted(project.iterdir()):
         is_candidate = root.name not in _COMMON_NAMES and os.path.isfile(root / largest)
-        if is_candidate and (root / largest).read_bytes() == (site / largest).read_bytes():
+        if is_candidate and _recorded_hash(root / largest) == files[largest][1]:
             return root / path
     return None
+
+
+def _recorded_hash(file: Path) -> str:
+    sha = hashlib.sha256(file.read_bytes()).digest()
+    return f"sha256={base64.urlsafe_b64encode(sha).decode().rstrip('=')}"
 
 
 def _link_files(spec: CellSpec, package: _Package, place: Path, work: Path) -> None:

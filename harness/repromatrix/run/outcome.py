@@ -41,7 +41,7 @@ _OWN_MESSAGE = re.compile(r"(?m)^ *AssertionError:\s*(\S.*)")
 _CHAINED = re.compile(r"(?m)^(?:The above|During)")
 _DOCTEST = re.compile(r"(?ms)^((?:Expected|Differences \().*)\n\n[^\n]*: DocTestFailure\Z")
 _SUBTEST_SUMMARY = re.compile(r"contains \d+ failed subtests?")
-_INSTALLED = re.compile(r"/[^\s\[]*?/envs/[0-9a-f]{16}/lib/python[^/]+/site-packages")
+_INSTALLED = re.compile(r"(/opt/env|/[^\s\[]*?/envs/[0-9a-f]{16})/lib/python[^/]+/site-packages")
 _DEAD_WORKER = re.compile(r"(?m)^worker \S+ crashed while running.*")
 # By whether the test passed, and whether it is marked xfail.
 _TEST_OUTCOMES: dict[tuple[bool, bool], PytestOutcome] = {

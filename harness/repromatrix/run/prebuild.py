@@ -1,4 +1,4 @@
-"""`build`: making cells' environments ready without running them, and packing them in a bundle."""
+"""`build`: making cells' environments ready without running them, to be pushed or bundled."""
 
 import contextlib
 import tempfile
@@ -6,13 +6,20 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from repromatrix.backends.base import base_image
 from repromatrix.disk.files import cache_dir
-from repromatrix.environments.build import EnvironmentSpec, conda_prefix
+from repromatrix.environments.build import EnvironmentSpec, built_prefix, conda_prefix
 from repromatrix.environments.bundle_writer import BundleWriter, writing_bundle
-from repromatrix.environments.cache import in_use
+from repromatrix.environments.cache import make_room
+from repromatrix.environments.image_layers import tag_of
 from repromatrix.environments.lock import LockFile
 from repromatrix.environments.provider import environment_spec, remember_unavailable
-from repromatrix.environments.request import EnvironmentRequest, requests_of, snapshot_sources
+from repromatrix.environments.request import (
+    EnvironmentRequest,
+    describe,
+    requests_of,
+    snapshot_sources,
+)
 from repromatrix.errors import BuildFailedError, HarnessError, UnavailableError
 from repromatrix.matrix.load import Matrix
 from repromatrix.model import Cell
@@ -27,9 +34,19 @@ from repromatrix.util.progress import Progress
 class Builder:
     """Builds the environments of some cells, and keeps them from eviction until it is closed."""
 
-    def __init__(self, matrix: Matrix, lock: LockFile, worker: Worker, progress: Progress) -> None:
+    def __init__(
+        self,
+        matrix: Matrix,
+        lock: LockFile,
+        worker: Worker,
+        progress: Progress,
+        repository: str | None,
+        for_bundle: bool,
+    ) -> None:
         self._matrix, self._lock = matrix, lock
         self._worker, self._progress = worker, progress
+        self._repository, self._for_bundle = repository, for_bundle
+        self.pushed: set[tuple[str, str]] = set()  # titles, and the names of their images
         self._held = contextlib.ExitStack()
         self._built: dict[str, EnvironmentSpec] = {}
         self._unavailable: dict[str, str] = {}
@@ -52,8 +69,21 @@ class Builder:
             request = requests.get(key)
             try:
                 chosen = self._worker.backends.choose(backend, plan.variants[key])
+                if request and not self._repository:
+                    self._worker.backends[chosen].require_ready()
+                if request:
+                    self._worker.backends["docker" if self._repository else chosen].lock_base(
+                        self._lock
+                    )
                 environment = environment_spec(self._lock, request, self._progress)
-                self._prepare(specs.make(first[key], environment, chosen))
+                if self._repository and environment:
+                    self._push(environment, f"{self._repository}:{tag_of(environment)}")
+                elif self._repository:
+                    self._progress.say(
+                        f"Not pushed, since it is not built: {describe(plan.variants[key])}"
+                    )
+                if self._for_bundle or not self._repository:
+                    self._prepare(specs.make(first[key], environment, chosen))
             except (HarnessError, UnavailableError) as error:
                 self._remember(request, error)
                 return error
@@ -68,16 +98,24 @@ class Builder:
         read_gpu_wheels(self._matrix, built, self._lock, self._progress)  # for offline predictions
         return problems
 
+    def _push(self, built: EnvironmentSpec, name: str) -> None:
+        docker, title = self._worker.backends["docker"], built.request.title
+        with self._progress.task(name, f"pushing {title}"), docker.image_of(built) as image:
+            docker.push_image(image, name)
+        self.pushed.add((title, name))
+
     def _prepare(self, spec: CellSpec) -> None:
-        if built := spec.environment:
-            self._held.enter_context(in_use(built.key))
-        with self._worker.prepared(spec) as prepared:
-            if prepared.runtime.image:
-                self._images[prepared.runtime.image] = prepared.backend.name
-        if built:
-            if built.locked.compilers:  # the host that runs it may lack what this one has
-                self._held.enter_context(conda_prefix(built.request, built.locked.compilers))
+        prepared = self._held.enter_context(self._worker.prepared(spec))
+        built, names = spec.environment, [prepared.runtime.image]
+        if built and self._for_bundle:
+            # The host that runs it makes the image again, and may lack what this one has.
+            names = [base_image(), base_image(built.bases)]
+            self._held.enter_context(built_prefix(built, make_room))
             self._built[built.request.key] = built
+        if built and built.locked.compilers:
+            self._held.enter_context(conda_prefix(built.request, built.locked.compilers))
+        if prepared.backend.runs_images:
+            self._images |= dict.fromkeys(filter(None, names), prepared.backend.name)
 
     def _remember(self, request: EnvironmentRequest | None, error: Exception | None) -> None:
         """Keep which variants the index cannot give, for a run that cannot ask it."""

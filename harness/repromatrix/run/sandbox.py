@@ -16,10 +16,13 @@ from repromatrix.model import Cell, Variant
 _OR_TRUST_IT = "or, once you have read it and trust its packages, add --backend local."
 
 
-def backend_for_cells(asked: str, matrix: Matrix, cells: Sequence[Cell]) -> str:
+def backend_for_cells(
+    asked: str, matrix: Matrix, cells: Sequence[Cell], *, has_base: bool = True
+) -> str:
     """Return the backend to use in place of `asked`.
 
     Call it before anything is locked, since resolving a package may already run its code.
+    A run that pulls its images has no base image with which to try the engine.
     """
     why = {}  # by case: the reason to distrust it
     for name in dict.fromkeys(cell.case for cell in cells):
@@ -30,7 +33,7 @@ def backend_for_cells(asked: str, matrix: Matrix, cells: Sequence[Cell]) -> str:
     if not why:
         return asked
     variants = [matrix.plan.variants[cell.variant] for cell in cells if cell.case in why]
-    return _contained(asked, next(iter(why.values())), variants)
+    return _contained(asked, next(iter(why.values())), variants, has_base)
 
 
 def backend_for_script(asked: str, script: Path) -> str:
@@ -49,7 +52,7 @@ def _reported_script(command: Sequence[str], folder: Path) -> str | None:
     return None
 
 
-def _contained(asked: str, why: str, variants: Collection[Variant]) -> str:
+def _contained(asked: str, why: str, variants: Collection[Variant], has_base: bool = True) -> str:
     if asked == "local":
         return asked
     for variant in variants:
@@ -62,7 +65,8 @@ def _contained(asked: str, why: str, variants: Collection[Variant]) -> str:
     backend = "docker" if asked == AUTO else asked
     with reaping() as reaper:
         try:
-            Backends(reaper)[backend].require_ready()
+            if has_base:
+                Backends(reaper)[backend].require_ready()
         except HarnessError as error:
             problem = str(error)
         else:

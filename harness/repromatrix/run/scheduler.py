@@ -56,6 +56,10 @@ class Executor(Protocol):
         """Resolve `auto` to a backend, unless that is left to the cell's host."""
         return asked
 
+    def lock_base(self, backend: str, lock: LockFile) -> None:
+        """Record the digest of the image that this backend builds on, if it is on this host."""
+        return
+
     def inputs(self, spec: CellSpec, held: ExitStack) -> str | None:
         """Return the `Result.inputs` that the cell would get, if its host is known."""
         return None
@@ -199,7 +203,10 @@ class Scheduler:
             try:
                 variant = self._plan.variants[key]
                 backend = self._executor.choose_backend(asked, variant, self._needs_gpu)
-                environment = environment_spec(self._lock, self._requests.get(key), self._progress)
+                request, images = self._requests.get(key), self._options.images
+                if request and not images:
+                    self._executor.lock_base(backend, self._lock)
+                environment = environment_spec(self._lock, request, self._progress, images)
                 if environment:
                     self._store.add_lock(self._run, environment.locked)
                 reused, specs = [], []
@@ -320,6 +327,10 @@ class HostExecutor:
         self._pools: dict[Sequence[Gpu], ThreadPoolExecutor] = {}
         self._cells_left: dict[ExitStack, int] = {}  # by what holds their environment
         self._changed = threading.Condition()
+
+    def lock_base(self, backend: str, lock: LockFile) -> None:
+        self._worker.backends[backend].require_ready()
+        self._worker.backends[backend].lock_base(lock)
 
     def inputs(self, spec: CellSpec, held: ExitStack) -> str:
         self._prepare(spec, held)

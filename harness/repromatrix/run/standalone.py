@@ -14,6 +14,7 @@ from pathlib import Path
 
 from repromatrix.causes.classify import EXIT_HANDLER
 from repromatrix.disk.project_files import is_private, is_tool_folder
+from repromatrix.environments.contents import IMAGE_PREFIX
 from repromatrix.environments.export import PREFIX, CaseLayer, cut_notice
 from repromatrix.environments.request import describe
 from repromatrix.errors import UsageError
@@ -143,7 +144,14 @@ class _Exporter:
                 "NVIDIA_VISIBLE_DEVICES": "all",
             }
             own.setdefault("NVIDIA_DRIVER_CAPABILITIES", "compute,utility")
-        software = Software(python, own, self._incell, gpus)
+        software = Software(
+            python,
+            own,
+            self._incell,
+            gpus,
+            IMAGE_PREFIX,
+            environment.prefix if environment else None,
+        )
         command, variables, scripts = lay_out(spec, software, self._scratch)
         return command, variables | dict.fromkeys(("USER", "LOGNAME"), "user"), scripts
 

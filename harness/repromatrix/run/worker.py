@@ -152,14 +152,17 @@ class Worker:
         backend = self.backends[self.backends.choose(spec.backend, spec.variant, spec.needs_gpu)]
         notes = []
         if built := spec.environment:
-            backend.require_ready()
-            prefix = held.enter_context(built_prefix(built, make_room))
-            runtime = backend.from_prefix(prefix)
-            notes = [*overlaps(prefix), *built.locked.notes]
+            if built.in_image and backend.runs_images:
+                runtime = held.enter_context(backend.from_image(built))
+            else:
+                backend.require_ready()
+                runtime = backend.from_prefix(held.enter_context(built_prefix(built, make_room)))
+                if built.locked.compilers and not runtime.installed.has_compiler:
+                    compilers = conda_prefix(built.request, built.locked.compilers)
+                    runtime = with_compilers(runtime, held.enter_context(compilers))
+            assert runtime.records
+            notes = [*overlaps(runtime.records), *built.locked.notes]
             require_glibc(built.locked.packages, runtime.installed.glibc)
-            if built.locked.compilers and not runtime.installed.has_compiler:
-                compilers = conda_prefix(built.request, built.locked.compilers)
-                runtime = with_compilers(runtime, held.enter_context(compilers))
         else:
             runtime = backend.existing(spec.variant, spec.files.folder)
         runtime = with_own_programs(runtime, self._incell)
@@ -240,7 +243,7 @@ class Worker:
         require_not_stopped(self.stop)  # what the interruption did to the cell is not its result
         spec.files.require_unchanged()
         environment.require_unchanged()
-        shadows = shadow_notes(spec, environment.runtime.installed.modules)
+        shadows = shadow_notes(spec, environment.runtime)
         changes = {
             "notes": (*environment.notes, *shadows, *output.result.notes),
             "files": spec.files.digest,

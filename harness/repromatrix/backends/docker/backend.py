@@ -3,13 +3,15 @@
 import contextlib
 import os
 import secrets
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 from repromatrix.backends import SYSTEM_PATH, Reaper
 from repromatrix.backends.base import (
@@ -20,9 +22,12 @@ from repromatrix.backends.base import (
     Runtime,
     Write,
     base_image,
+    default_base,
     describe_command,
+    key_in_lock,
     parse_description,
 )
+from repromatrix.backends.docker import images
 from repromatrix.backends.docker.engine import (
     DEADLINE,
     Container,
@@ -35,7 +40,16 @@ from repromatrix.backends.docker.engine import (
     remove_orphans,
     run_attached,
 )
-from repromatrix.environments.contents import prefix_variables
+from repromatrix.backends.docker.images import Inspected, StoredLayers, own_name, variables_of
+from repromatrix.backends.docker.remote import Remote
+from repromatrix.disk.filelock import wait_for_lock
+from repromatrix.disk.files import digest, remove_tree, write_durably
+from repromatrix.environments import cache
+from repromatrix.environments.build import EnvironmentSpec
+from repromatrix.environments.contents import IMAGE_PREFIX, prefix_variables
+from repromatrix.environments.image import Image, split_name
+from repromatrix.environments.image_layers import BASE_LABEL, LOCK_LABEL, environment_image, tag_of
+from repromatrix.environments.lock import LockFile, not_installed
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.hardware.cuda_driver import visible_device_variables
 from repromatrix.hardware.inventory import inventory
@@ -49,16 +63,26 @@ _CONFIGURE_ROOTLESS = (
     "`nvidia-ctk runtime configure --runtime=docker --config=FILE` with your own daemon.json "
     "and `sudo nvidia-ctk config --set nvidia-container-cli.no-cgroups --in-place`"
 )
+_COPY_RECORDS = """\
+import glob, os, shutil, sys
+for site in map(os.path.realpath, glob.glob(sys.prefix + "/lib/python3*/site-packages")):
+    os.makedirs(sys.argv[1] + site, exist_ok=True)
+    for name in ("RECORD", "direct_url.json"):
+        for path in glob.glob(site + "/*.dist-info/" + name):
+            os.makedirs(sys.argv[1] + os.path.dirname(path), exist_ok=True)
+            shutil.copyfile(path, sys.argv[1] + path)
+"""
 
 
 class DockerBackend(Backend):
-    """Runs each cell in a container, with its environment mounted on a plain base image."""
+    """Runs each cell in a container of its variant's image."""
 
-    name, sees_host = "docker", False
+    name, sees_host, runs_images = "docker", False, True
 
     def __init__(self, reaper: Reaper) -> None:
         self._reaper = reaper
         self._connect, self._base = _once(self._connect_engine), _once(self._try_base_image)
+        self._stored: dict[str, Callable[[], Image]] = {}
 
     @property
     def engine(self) -> Engine:
@@ -82,13 +106,13 @@ class DockerBackend(Backend):
                 f"Docker's containers get no GPU (`repromatrix doctor` has the fix): {found.detail}"
             )
 
-    def _fetch_base_image(self) -> dict[str, Any]:
+    def _fetch_base_image(self, name: str = "") -> Inspected:
         try:
-            return fetch_image(self.engine.api, base_image())
+            return fetch_image(self.engine.api, name or base_image())
         except UnavailableError as error:
             raise HarnessError(f"{error} Check REPROMATRIX_BASE_IMAGE.") from None
 
-    def _try_base_image(self) -> dict[str, Any]:
+    def _try_base_image(self) -> Inspected:
         """Return the base image, once a container from it has written to our files."""
         image = self._fetch_base_image()
         proof = self._reaper.scratch / "shared"
@@ -99,21 +123,141 @@ class DockerBackend(Backend):
 
     def from_prefix(self, prefix: Path) -> Runtime:
         self.engine.require_answer()
-        own = _variables(self._base())
+        own = variables_of(self._base())
         variables = own | prefix_variables(prefix, own["PATH"])
         pythons = [str(prefix / "bin" / "python")]
-        return self._runtime(base_image(), self._base(), pythons, variables, [str(prefix)])
+        runtime = self._runtime(base_image(), self._base(), pythons, variables, [str(prefix)])
+        return replace(runtime, prefix=prefix, records=prefix)
+
+    @contextlib.contextmanager
+    def from_image(self, spec: EnvironmentSpec) -> Iterator[Runtime]:
+        self.engine.require_answer()
+        base = base_image(spec.bases)
+        if not spec.repository:
+            self.require_ready()
+        source = spec.repository or self._fetch_base_image(base)["Id"]
+        tag = digest([tag_of(spec), source, _digest_in(base)])
+        records = cache.records_of(tag)
+        with cache.in_use(tag):
+            with wait_for_lock(f"{tag}.image"):
+                image = images.inspect(self.engine, own_name(tag)) or self._obtain(spec, tag)
+                runtime = self._checked_runtime(spec, image, tag)
+                if not cache.last_used(records):
+                    self._copy_records(runtime, records)
+            with contextlib.suppress(PermissionError):  # another user made it
+                os.utime(records / cache.COMPLETE)
+            yield replace(runtime, prefix=IMAGE_PREFIX, records=records)
+
+    def _obtain(self, spec: EnvironmentSpec, tag: str) -> Inspected:
+        cache.make_room()  # first, since an image needs no prefix once it is made
+        images.make_room(self.engine)
+        remove_tree(cache.records_of(tag))
+        cache.records_of(tag).mkdir(parents=True, exist_ok=True)  # which tells `clean` to look
+        if spec.repository:
+            images.pull_as_own(self.engine, f"{spec.repository}:{tag_of(spec)}", tag)
+        else:
+            with self.image_of(spec) as image:
+                self.load_image(image, own_name(tag))
+        with engine_errors(f"look up the image {own_name(tag)}"):
+            return dict(self.engine.api.inspect_image(own_name(tag)))
+
+    def _checked_runtime(self, spec: EnvironmentSpec, image: Inspected, tag: str) -> Runtime:
+        """A registry's tag can be moved, so a pulled image must show that it is the lock's."""
+
+        def refuse(why: str) -> HarnessError:
+            images.remove_own(self.engine, tag)  # so that it is pulled again, once it is mended
+            return HarnessError(
+                f"{spec.repository}:{tag_of(spec)} is not the image of this lock: {why}. "
+                "Push it again with `repromatrix build --push`."
+            )
+
+        labels, base = image["Config"].get("Labels") or {}, _digest_in(base_image(spec.bases))
+        if labels.get(LOCK_LABEL) != tag_of(spec):
+            raise refuse("it was made from another")
+        if base and labels.get(BASE_LABEL) != base:
+            raise refuse(f"its base is not {base[:19]}")
+        python = f"{IMAGE_PREFIX}/bin/python"
+        status, output = self._output(image["Id"], describe_command(python))
+        if status:
+            raise HarnessError(
+                f"{python} does not start on its base. Check REPROMATRIX_BASE_IMAGE."
+            )
+        found = parse_description(python, output)
+        if spec.repository and (why := not_installed(spec.locked, found.python, found.packages)):
+            raise refuse(why)
+        return Runtime(python, found, variables_of(image), image["Id"], image["Id"])
+
+    def _copy_records(self, runtime: Runtime, records: Path) -> None:
+        """This host may have no prefix, and must know which files each package has."""
+        assert runtime.image_id
+        copy = self._reaper.scratch / secrets.token_hex(4)
+        command = [runtime.python, "-I", "-S", "-B", "-c", _COPY_RECORDS, str(copy)]
+        status, said = self._output(runtime.image_id, command)
+        if status or not copy.exists():
+            raise HarnessError(f"Containers cannot write to this host's files. {said}".strip())
+        shutil.copytree(f"{copy}{IMAGE_PREFIX}", records, symlinks=True, dirs_exist_ok=True)
+        write_durably(records / cache.COMPLETE, b"")
+        remove_tree(copy)
+
+    def image_of(self, source: EnvironmentSpec | str) -> contextlib.AbstractContextManager[Image]:
+        name = source if isinstance(source, str) else base_image(source.bases)
+        stored = self._stored.setdefault(name, _once(partial(self._stored_image, name)))()
+        if isinstance(source, str):
+            return contextlib.nullcontext(stored)
+        return environment_image(source, stored, _digest_in(name))
+
+    def _stored_image(self, name: str) -> Image:
+        layers = StoredLayers(self._reaper.scratch)
+        if not self._has_engine():
+            return layers.in_registry(name)
+        return layers.in_engine(self.engine, fetch_image(self.engine.api, name))
+
+    def _has_engine(self) -> bool:
+        try:
+            self._connect()
+        except HarnessError:
+            return False
+        return True
+
+    def load_image(self, image: Image, name: str) -> None:
+        images.send(self.engine, image, name)
+
+    def push_image(self, image: Image, name: str) -> None:
+        Remote(name).push(image)
+
+    def lock_base(self, lock: LockFile) -> None:
+        name = base_image(lock.contents.bases)
+        if not _digest_in(name) and (found := self._digest_of_base(name)):
+            lock.update(bases=lock.contents.bases | {key_in_lock(name): found})
+
+    def _digest_of_base(self, name: str) -> str:
+        if not self._has_engine():
+            return Remote(name).digest()
+        # These engines have a digest even for an image that no registry has. Its name must tell.
+        is_remote = name == default_base() or "/" in name.removeprefix("localhost/")
+        if (self.engine.podman or self.engine.has_containerd_store) and not is_remote:
+            return ""
+        for pulled in self._fetch_base_image().get("RepoDigests") or ():
+            if _repository(pulled) == _repository(name):
+                return _digest_in(pulled)
+        return ""
+
+    def own_images(self) -> list[str]:
+        return images.own_tags(self.engine)
+
+    def remove_image(self, tag: str) -> bool:
+        return images.remove_if_unused(self.engine, tag)
 
     def existing(self, variant: Variant, folder: Path) -> Runtime:
         assert variant.image
         image = fetch_image(self.engine.api, variant.image)
         pythons = [variant.interpreter] if variant.interpreter else ["python", "python3"]
-        return self._runtime(variant.image, image, pythons, _variables(image))
+        return self._runtime(variant.image, image, pythons, variables_of(image))
 
     def _runtime(
         self,
         name: str,
-        image: dict[str, Any],
+        image: Inspected,
         pythons: list[str],
         variables: dict[str, str],
         folders: Sequence[str] = (),
@@ -175,7 +319,7 @@ class DockerBackend(Backend):
     def start_build(self, prefixes: Sequence[Path], launch: Launch, write: Write) -> Process:
         image = self._fetch_base_image()
         # The image may have been chosen for a tool on its own PATH, such as nvcc.
-        path = launch.variables["PATH"].replace(SYSTEM_PATH, _variables(image)["PATH"])
+        path = launch.variables["PATH"].replace(SYSTEM_PATH, variables_of(image)["PATH"])
         launch = replace(launch, variables={**launch.variables, "PATH": path})
         launch = _mounting(prefixes, launch)
         return Container(self.engine, image["Id"], launch.command[0], launch, write)
@@ -238,7 +382,8 @@ class DockerBackend(Backend):
 
     def save_image(self, name: str, file: IO[bytes]) -> None:
         with announced(["docker", "save", name]), engine_errors(f"save {name}"):
-            file.writelines(self.engine.api.get_image(name))
+            found = fetch_image(self.engine.api, name)
+            file.writelines(self.engine.api.get_image(found["Id"] if _digest_in(name) else name))
 
     def clean_up(self) -> None:
         api = connect()
@@ -272,9 +417,10 @@ def _once(call: Callable[[], T]) -> Callable[[], T]:
     return remembered
 
 
-def _variables(image: dict[str, Any]) -> dict[str, str]:
-    variables = {"PATH": SYSTEM_PATH}
-    for entry in (image.get("Config") or {}).get("Env") or ():
-        name, _, value = entry.partition("=")
-        variables[name] = value
-    return variables
+def _digest_in(name: str) -> str:
+    return name.partition("@")[2]
+
+
+def _repository(name: str) -> str:
+    """Podman spells out what Docker leaves out of a name."""
+    return split_name(name)[0].removeprefix("docker.io/").removeprefix("library/")

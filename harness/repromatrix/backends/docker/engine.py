@@ -10,7 +10,7 @@ import termios
 import threading
 import time
 import tty
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from docker.utils.socket import STDERR, frames_iter
 from repromatrix.backends.base import Launch, Write
 from repromatrix.backends.processes import ProcessTree, is_running
 from repromatrix.environments.bundle import current_bundle
+from repromatrix.environments.image import read_blocks
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.hardware.limits import usable_memory
 from repromatrix.incell.sitecustomize import STACK_SIGNAL
@@ -41,9 +42,13 @@ _PROCESS_LABEL = "repromatrix.process"
 # The default begins with Ctrl-P, which shells need. The engine has no way to turn it off.
 _DETACH_KEYS = "ctrl-@,ctrl-^,ctrl-@,ctrl-^"
 _TOOLKIT = "Install the NVIDIA Container Toolkit, or use --backend local."
+_LOG_IN = "Run `docker login` for that registry, as a user who may pull it."
 _ADVICE = {
     "could not select device driver": _TOOLKIT,
     "unresolvable CDI devices": _TOOLKIT,
+    "unauthorized": _LOG_IN,
+    "no basic auth credentials": _LOG_IN,
+    "invalid username/password": _LOG_IN,
     "catatonit": "Install the package catatonit, which Podman runs as a container's init.",
 }
 
@@ -55,14 +60,14 @@ def engine_errors(doing: str) -> Iterator[None]:
     except docker.errors.APIError as error:
         failure = HarnessError(f"Docker could not {doing}: {error.explanation or error}")
         for sign, advice in _ADVICE.items():
-            if sign in str(failure):
+            if sign.lower() in str(failure).lower():
                 raise HarnessError(f"{failure}. {advice}") from failure
         raise failure from None
     except _FAILURES as error:
-        raise HarnessError(f"Docker could not {doing}: {_root_cause(error)}") from None
+        raise HarnessError(f"Docker could not {doing}: {root_cause(error)}") from None
 
 
-def _root_cause(error: BaseException) -> BaseException:
+def root_cause(error: BaseException) -> BaseException:
     while inner := error.__cause__ or error.__context__:
         error = inner
     return error
@@ -74,7 +79,7 @@ def connect() -> docker.APIClient:
         api = docker.from_env(timeout=ANSWERS_IN, max_pool_size=256).api
     except _FAILURES as error:
         where = os.environ.get("DOCKER_HOST") or "the current context's address"
-        raise HarnessError(f"no Docker engine answers at {where}: {_root_cause(error)}") from None
+        raise HarnessError(f"no Docker engine answers at {where}: {root_cause(error)}") from None
     api.timeout = DEADLINE
     return api
 
@@ -94,8 +99,10 @@ class Engine:
         self.groups = [] if self.rootless else [str(group) for group in os.getgroups()]
         self.disks = {Path(self.about.get("DockerRootDir") or "/"): "move Docker's data-root"}
         # From Docker 29, new installs leave images to containerd, which does not say where.
-        if "io.containerd.snapshotter" in str(self.about.get("DriverStatus")):
+        self.has_containerd_store = "containerd.snapshotter" in str(self.about.get("DriverStatus"))
+        if self.has_containerd_store:
             self.disks[Path("/var/lib/containerd")] = "move containerd's root"
+        self.layers: dict[str, list[str]] = {}  # of its images by their ids, as far as asked
         self._outage: tuple[float, str] | None = None
 
     def require_answer(self) -> None:
@@ -120,17 +127,24 @@ class Engine:
 
 def fetch_image(api: docker.APIClient, name: str) -> dict[str, Any]:
     """An image that is already here is used as it is; otherwise it is pulled."""
+    # A saved image loses its registry's digest, so one from a bundle has that for its tag.
+    alias = re.sub(r"(:[^/@]+)?@sha256:", ":sha256-", name)
     with engine_errors(f"look up the image {name}"):
-        with contextlib.suppress(docker.errors.ImageNotFound):
+        for known in dict.fromkeys((name, alias)):
+            with contextlib.suppress(docker.errors.NotFound):
+                return dict(api.inspect_image(known))
+        bundle = current_bundle()
+        if not bundle or name not in bundle.contents.images:
+            pull(api, name)
             return dict(api.inspect_image(name))
-        if offline.enabled:
-            _load(api, name)
-        else:
-            _pull(api, name)
-        return dict(api.inspect_image(name))
+        loaded = load(api, name, read_blocks(bundle.unpacked(bundle.contents.images[name], name)))
+        if alias != name:
+            api.tag(loaded, alias)
+        return dict(api.inspect_image(alias))
 
 
-def _pull(api: docker.APIClient, name: str) -> None:
+def pull(api: docker.APIClient, name: str) -> None:
+    offline.require_online(f"the image {name}")
     with announced(["docker", "pull", name]), engine_errors(f"pull {name}"):
         try:
             for event in api.pull(name, stream=True, decode=True):
@@ -142,18 +156,15 @@ def _pull(api: docker.APIClient, name: str) -> None:
             raise
 
 
-def _load(api: docker.APIClient, name: str) -> None:
-    bundle = current_bundle()
-    if not bundle or name not in bundle.contents.images:
-        raise offline.lacking(f"the image {name}")
-    path = bundle.unpacked(bundle.contents.images[name], name)
-    with (
-        announced(["docker", "load", name]),
-        engine_errors(f"load {name}"),
-        path.open("rb") as file,
-    ):
-        for event in api.load_image(file):
+def load(api: docker.APIClient, name: str, archive: Iterable[bytes]) -> str:
+    """Return the name or the id that the engine gives it."""
+    said = ""
+    with announced(["docker", "load", name]), engine_errors(f"load {name}"):
+        # A quiet engine would be taken for a dead one, while it unpacks gigabytes.
+        for event in api.load_image(archive, quiet=False):
             _require_success(event, f"load {name}")
+            said += event.get("stream", "")
+    return said.strip().rpartition(" ")[2]
 
 
 def _require_success(event: dict[str, Any], doing: str) -> None:
