@@ -266,6 +266,7 @@ class Observed(FrozenModel):
     driver: str | None = None
     gpu: str | None = None
     capability: int | None = None
+    gpu_memory: int | None = None  # the card's size, in bytes
     gpu_used: bool | None = None
     gpu_evidence: str | None = None  # what `gpu_used` rests on
     cpu: str | None = None

@@ -44,6 +44,7 @@ class Setup:
     gpu: str | None = None
     capability: int | None = None
     driver: str | None = None
+    gpu_memory: int | None = None
 
 
 UNKNOWN_SETUP = Setup()

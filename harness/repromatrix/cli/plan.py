@@ -4,13 +4,20 @@ import json
 from collections import Counter
 from typing import Any
 
-from repromatrix.cli.options import DEFAULT_MATRIX, JsonOption, MatrixOption, WhereOption
+from repromatrix.cli.options import (
+    DEFAULT_MATRIX,
+    JsonOption,
+    MatrixOption,
+    WhereOption,
+    open_store,
+)
 from repromatrix.environments.provider import open_matrix
 from repromatrix.environments.request import requests_of
-from repromatrix.hardware.inventory import named_twins, refusal
+from repromatrix.hardware.inventory import gpus_for, named_twins, refusal
 from repromatrix.matrix.where import select
 from repromatrix.model import Cell, Plan
 from repromatrix.report.grid import spell
+from repromatrix.run.forecast import forecast
 from repromatrix.util.text import count, one_line
 
 
@@ -18,14 +25,21 @@ def command(
     file: MatrixOption = DEFAULT_MATRIX, where: WhereOption = None, as_json: JsonOption = False
 ) -> None:
     """List the cells, and which of them this host can run. Builds nothing."""
-    matrix, _ = open_matrix(file)
+    matrix, lock = open_matrix(file)
     plan = matrix.plan
     chosen = select(matrix, where or [])
-    requests_of(plan, matrix.folder, {cell.variant for cell in chosen})  # reads requirements files
+    requests = requests_of(plan, matrix.folder, {cell.variant for cell in chosen})
     twins = named_twins(plan, chosen)
     cells = [_cell_document(plan, cell, twins.get(cell.id)) for cell in chosen]
     if not as_json:
         print(_listing(cells))
+        cards = {}
+        for cell in (twins.get(cell.id, cell) for cell in chosen):
+            if not refusal(plan, cell):
+                found = gpus_for(plan.targets[cell.target], plan.cases[cell.case].gpus)
+                cards[cell.id] = {gpu.card for gpu in found}
+        for line in forecast(plan, cards, requests, lock, open_store(file, None)):
+            print(one_line(line))
         return
     targets = []
     for name, target in plan.targets.items():

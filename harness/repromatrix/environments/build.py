@@ -201,6 +201,12 @@ def _link_wheels(spec: EnvironmentSpec, uv: Uv, index: BuildIndex | None) -> Non
                 _link_tree(headers, spec.prefix, (), f"/include/{include.name}")
 
 
+def wheel_folder(locked: LockedEnvironment, package: IndexPackage) -> Path:
+    # Its scripts name a Python in this cache, which may have been moved.
+    key = digest([_LAYOUT, package.line, locked.python, locked.python_build, str(cache_dir())])
+    return own_dir() / cache.INSTALLED / key
+
+
 def _installed_wheel(
     spec: EnvironmentSpec, uv: Uv, package: IndexPackage, index: BuildIndex | None
 ) -> Path:
@@ -208,10 +214,7 @@ def _installed_wheel(
 
     Each wheel is installed apart, so that none can change what another gives to all environments.
     """
-    # Its scripts name a Python in this cache, which may have been moved.
-    python = [spec.locked.python, spec.locked.python_build]
-    key = digest([_LAYOUT, package.line, *python, str(cache_dir())])
-    folder = own_dir() / cache.INSTALLED / key
+    folder = wheel_folder(spec.locked, package)
     # By the wheel alone, or two Pythons would each download and keep one of up to 2 GB.
     with wait_for_lock(f"{digest(package.line)}.download"):
         if not (folder.exists() or spec.has_bytecode):

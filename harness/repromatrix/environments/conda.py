@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import platform
 import re
@@ -79,7 +80,7 @@ def solve(
             if time.time() < answer.stat().st_mtime + _ANSWER_SECONDS:
                 return CONDA_PACKAGES.validate_json(answer.read_bytes())
         packages = _solve(specs, cuda, prefer)
-        write_durably(answer, CONDA_PACKAGES.dump_json(packages))
+        write_durably(answer, json.dumps(packages, default=dict).encode())  # with their sizes
         return packages
 
 
@@ -216,6 +217,7 @@ def _locked(record: rattler.RepoDataRecord) -> CondaPackage:
         sha256=(record.sha256 or b"").hex(),
         noarch="python" if record.noarch.python else "generic" if record.noarch.generic else None,
         site_packages=record.python_site_packages_path,
+        size=record.size,
     )
 
 

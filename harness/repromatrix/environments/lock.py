@@ -5,8 +5,10 @@ import platform
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Annotated
 
 from packaging.requirements import Requirement
+from pydantic import Field
 
 from repromatrix.disk.filelock import wait_for_lock
 from repromatrix.disk.files import digest, file_digest, read_text, write_durably
@@ -19,6 +21,8 @@ from repromatrix.util.versions import name_of, parse_version, satisfies, split_p
 
 OLDEST_GLIBC = 28  # 2.28, which every host and base image must have
 COMPILERS = ("gxx 13.*",)
+# The bytes of a download, if the index gave them. No dump has them, so they are in no key.
+Size = Annotated[int | None, Field(exclude=True)]
 
 
 class CondaPackage(FrozenModel):
@@ -31,12 +35,14 @@ class CondaPackage(FrozenModel):
     noarch: str | None = None
     site_packages: str | None = None
     for_cuda: bool = False  # it was added for the stack's `cuda`
+    size: Size = None
 
 
 class IndexPackage(FrozenModel):
     name: str
     version: str
     files: dict[str, str] = {}  # file name to SHA-256
+    size: Size = None
 
     @property
     def has_wheel(self) -> bool:
@@ -165,6 +171,11 @@ class LockFile:
 def _layout(contents: LockContents) -> str:
     """Return JSON with a line for each package, so that a diff shows which ones changed."""
     data = contents.model_dump(mode="json", exclude_defaults=True)
+    for key, locked in contents.environments.items():
+        for section in ("conda", "packages", "compilers"):
+            for index, package in enumerate(getattr(locked, section)):
+                if package.size:
+                    data["environments"][key][section][index]["size"] = package.size
     by_title = sorted(data.pop("environments", {}).items(), key=lambda e: (e[1].get("title"), e[0]))
     return _indent(data | {"environments": dict(by_title)}, 0) + "\n"
 

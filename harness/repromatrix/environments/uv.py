@@ -383,7 +383,7 @@ def _read_pylock(text: str) -> Resolution:
             if vcs := entry.get("vcs"):
                 resolution.commits[name] = resolution.commits[vcs.get("url")] = vcs["commit-id"]
             continue
-        wheels, files = entry.get("wheels", []), {}
+        wheels, files, sizes = entry.get("wheels", []), {}, {}
         sdists = [entry["sdist"]] if "sdist" in entry else []
         for file in wheels + sdists:
             location = file.get("url") or file["path"]
@@ -393,8 +393,10 @@ def _read_pylock(text: str) -> Resolution:
             if file in (wheels or sdists):
                 resolution.locations[filename] = location
                 if "sha256" in hashes:
-                    files[filename] = hashes["sha256"]
-        package = IndexPackage(name=name, version=entry["version"], files=most_portable(files))
+                    files[filename], sizes[filename] = hashes["sha256"], file.get("size", 0)
+        files = most_portable(files)
+        size = max((sizes[filename] for filename in files), default=0) or None
+        package = IndexPackage(name=name, version=entry["version"], files=files, size=size)
         resolution.packages[name] = package
     return resolution
 

@@ -1,11 +1,14 @@
-"""Matching GPU names such as `T4`, `Tesla T4`, `sm_75` and `any`, and looking up GPU models."""
+"""Matching GPU names such as `T4`, `Tesla T4`, `>=sm_75` and `any`, and looking up GPU models."""
 
 import math
+import operator
 import re
 from functools import cache
 from typing import Any
 
 from repromatrix.disk.files import load_data
+from repromatrix.util.units import parse_size
+from repromatrix.util.versions import clauses, is_specifier
 
 _BRANDS = {"nvidia", "tesla", "geforce"}
 # These words name a different product: an RTX 2080 is not an RTX 2080 Ti.
@@ -62,7 +65,8 @@ def parse_capability(text: str) -> int | None:
 
 
 def names_a_card(wanted: str) -> bool:
-    return wanted.lower() != "any"
+    """`any` and a range of architectures leave the card to the host."""
+    return wanted.lower() != "any" and not is_specifier(wanted)
 
 
 def known_models() -> list[str]:
@@ -138,8 +142,11 @@ def matches(
         return wanted == "none"
     if wanted in ("any", "none"):
         return wanted == "any"
-    if (number := parse_capability(wanted)) is not None:
-        return number == (capability or capability_of(name))
+    if is_specifier(wanted) or parse_capability(wanted):
+        has = capability or capability_of(name)
+        if has is None:
+            return False
+        return all(compare(has, parse_capability(bound)) for compare, bound in clauses(wanted))
     if _has_words(name, _terms(wanted)):
         return True
     size = _stated_size(wanted)
@@ -147,6 +154,17 @@ def matches(
         return False
     sizes = (memory,) if memory else memory_sizes(name)
     return bool(sizes) and all(math.isclose(has, size << 30, rel_tol=_RESERVED) for has in sizes)
+
+
+def has_memory(wanted: str, size: int) -> bool:
+    """Check a size against `<20GiB`, or against `24GiB`, which a card need only be sold as."""
+    for compare, bound in clauses(wanted):
+        limit = parse_size(bound)
+        is_nominal = compare in (operator.eq, operator.ne)
+        is_close = math.isclose(size, limit, rel_tol=_RESERVED)
+        if not compare(limit if is_nominal and is_close else size, limit):
+            return False
+    return True
 
 
 def slug(name: str) -> str:

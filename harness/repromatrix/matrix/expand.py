@@ -16,6 +16,7 @@ from repromatrix.matrix.document import MatrixError, Place
 from repromatrix.matrix.schema import CaseSpec, Every, MatrixSpec, StackSpec, VariantSpec
 from repromatrix.matrix.scripts import is_python
 from repromatrix.matrix.selectors import (
+    GPU_MEMORY,
     Facts,
     SelectorKeys,
     cell_facts,
@@ -53,7 +54,7 @@ _STACK: Key = ("builtin", "stack")
 _CUDA: Key = ("builtin", "cuda")
 _TARGET: Key = ("builtin", "target")
 _GPU: Key = ("builtin", "gpu")
-_HARDWARE: set[Key] = {_TARGET, _GPU, ("builtin", "driver")}
+_HARDWARE: set[Key] = {_TARGET, _GPU, GPU_MEMORY, ("builtin", "driver")}
 
 
 def parts_of(name: str, stack: StackSpec) -> Iterator[tuple[Place, VariantSpec]]:
@@ -184,7 +185,11 @@ class _Stack:
             place = (*self.place, "exclude", index)
             selector = keys.selector(typed, place)
             for term in selector:
-                if term.kind == "param" or term.name in ("case", "target", "gpu", "driver"):
+                if (
+                    term.kind == "param"
+                    or term.name == "case"
+                    or (term.kind, term.name) in _HARDWARE
+                ):
                     problem = "is not a key of a stack. Move it to a case's 'exclude'."
                     raise MatrixError(problem, *place, term.name)
             exclusions.append(selector)

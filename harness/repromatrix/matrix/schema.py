@@ -37,7 +37,7 @@ _HELP = {
     "interpreter": "An existing Python, used as it is.",
     "image": "An existing container image, used as it is.",
     "include": "More variants: the first one, with these keys changed.",
-    "gpu": "A model, a capability such as sm_75, or any.",
+    "gpu": "A model, a capability such as sm_75, a range such as >=sm_80, or any.",
     "driver": "A branch, a version or a specifier.",
     "runner": "CI runner labels.",
     "records": "Names or globs that the case must record.",

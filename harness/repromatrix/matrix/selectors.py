@@ -1,12 +1,9 @@
 """Selectors such as `{numpy: ">=2"}`: what their keys refer to, and which cells they match."""
 
 import itertools
-import operator
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from packaging.utils import canonicalize_name
 
@@ -16,7 +13,9 @@ from repromatrix.matrix import values
 from repromatrix.matrix.document import MatrixError, Place
 from repromatrix.model import Cell, Key, KeyKind, Observed, Plan, Selector, Target, Term, Variant
 from repromatrix.packages.frameworks import plain_name
+from repromatrix.util.units import format_size, parse_size
 from repromatrix.util.versions import (
+    clauses,
     is_specifier,
     python_satisfies,
     satisfies,
@@ -27,15 +26,10 @@ from repromatrix.util.versions import (
 # What a cell has for each key. A selector may match any of a key's spellings.
 Facts = dict[Key, tuple[str, ...]]
 
+# Its fact is a size, as in "15.00 GiB", or all that a target's model is sold in, joined by commas.
+GPU_MEMORY: Key = ("builtin", "gpu_memory")
+
 _VERSIONED = ("python", "cuda", "driver")
-_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<=": operator.le,
-    ">=": operator.ge,
-    "<": operator.lt,
-    ">": operator.gt,
-}
 _MEANINGS: dict[KeyKind, str] = {
     "builtin": "a built-in key",
     "package": "a package",
@@ -73,8 +67,10 @@ class SelectorKeys:
         if len(found) > 1:
             meanings = " and ".join(_MEANINGS[kind] for kind, _ in found)
             raise ValueError(f"'{spelled}' is both {meanings}. Rename the param or variable.")
+        if not found and spelled == GPU_MEMORY[1]:  # a file's own param of that name comes first
+            return GPU_MEMORY
         if not found:
-            advice = suggest(spelled, (name for _, name in self.keys))
+            advice = suggest(spelled, (name for _, name in (*self.keys, GPU_MEMORY)))
             raise ValueError(f"no stack, target or case has '{spelled}'. {advice}")
         return found[0]
 
@@ -92,12 +88,17 @@ class SelectorKeys:
             raise ValueError(f"there is no {name} '{value}'. {suggest(value, self.names[name])}")
         if name in _VERSIONED and value != "none":
             to_specifier(split_python(value)[0] if name == "python" else value)
+        elif name == "gpu":
+            values.gpu(value)
+        elif name == "gpu_memory":
+            for _, size in clauses(value):
+                parse_size(size)
         elif name == "prereleases":
             values.boolean(value)
         elif name == "resolution":
             values.resolution(value)
         elif name == "as_of" and is_specifier(value):
-            for _, day in _clauses(value):
+            for _, day in clauses(value):
                 values.day(day)
 
 
@@ -115,12 +116,21 @@ def cell_facts(cell: Cell, variant: Variant, target: Target) -> Facts:
     facts = variant_facts(variant)
     facts["builtin", "target"] = (target.name,)
     facts["builtin", "gpu"] = (target.gpu or "none",)
+    if target.gpu:
+        facts |= memory_facts(gpus.memory_sizes(target.gpu))
     if target.driver:
         facts["builtin", "driver"] = (target.driver,)
     facts["builtin", "case"] = (cell.case,)
     for name, param in cell.params.items():
         facts["param", name] = (param.text,)
     return facts
+
+
+def memory_facts(sizes: Sequence[int], limit: int | None = None) -> Facts:
+    """`limit` is a case's own `gpu_memory`, which makes a card stand in for a smaller one."""
+    if limit:
+        sizes = sorted({min(size, limit) for size in sizes or [limit]})
+    return {GPU_MEMORY: (",".join(map(format_size, sizes)),)} if sizes else {}
 
 
 def resolved_facts(plan: Plan, cell: Cell, observed: Observed) -> Facts:
@@ -142,6 +152,9 @@ def resolved_facts(plan: Plan, cell: Cell, observed: Observed) -> Facts:
         facts["builtin", "gpu"] = (observed.gpu,)
         if observed.capability:
             facts["builtin", "gpu"] += (f"sm_{observed.capability}",)
+    if card := observed.gpu or plan.targets[cell.target].gpu:
+        sizes = [observed.gpu_memory] if observed.gpu_memory else gpus.memory_sizes(card)
+        facts |= memory_facts(sizes, plan.cases[cell.case].gpu_memory)
     return facts
 
 
@@ -163,8 +176,10 @@ def value_matches(kind: KeyKind, name: str, actual: str, wanted: str) -> bool:
         return _plain_value_matches(actual, wanted)
     if name == "gpu":
         return gpus.matches(wanted, None if actual == "none" else actual)
+    if name == "gpu_memory":
+        return all(gpus.has_memory(wanted, parse_size(size)) for size in actual.split(","))
     if name == "as_of" and is_specifier(wanted):
-        return all(compare(actual, values.day(day)) for compare, day in _clauses(wanted))
+        return all(compare(actual, values.day(day)) for compare, day in clauses(wanted))
     if name == "python":
         return python_satisfies(actual, wanted)
     if name == "prereleases":
@@ -176,18 +191,8 @@ def _plain_value_matches(actual: str, wanted: str) -> bool:
     if actual.lower() in ("true", "false"):
         return actual.lower() == wanted.lower()
     number = values.number(actual)
-    for compare, bound in _clauses(wanted):
+    for compare, bound in clauses(wanted):
         limit = values.number(bound)
         if number is None or limit is None or not compare(number, limit):
             return False
     return True
-
-
-def _clauses(specifier: str) -> list[tuple[Callable[[Any, Any], bool], str]]:
-    """Split `>=1,<2` into its comparisons and bounds."""
-    clauses = []
-    for clause in specifier.split(","):
-        found = re.fullmatch(r"\s*(==|!=|<=|>=|<|>)?\s*(.*?)\s*", clause, re.DOTALL)
-        assert found
-        clauses.append((_COMPARISONS[found[1] or "=="], found[2]))
-    return clauses

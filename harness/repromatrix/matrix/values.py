@@ -13,9 +13,16 @@ from packaging.utils import canonicalize_name
 from pydantic import JsonValue
 
 from repromatrix.errors import suggest
+from repromatrix.hardware.gpus import parse_capability
 from repromatrix.matrix.document import Quoted
 from repromatrix.model import Param
-from repromatrix.util.versions import parse_version, split_python, to_specifier
+from repromatrix.util.versions import (
+    clauses,
+    is_specifier,
+    parse_version,
+    split_python,
+    to_specifier,
+)
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -166,7 +173,12 @@ def cuda(value: Any) -> str:
 
 
 def gpu(value: Any) -> str | None:
-    return None if word(value).lower() == "none" else word(value)
+    spelled = word(value)
+    if is_specifier(spelled) and not all(parse_capability(b) for _, b in clauses(spelled)):
+        raise ValueError(
+            f"'{spelled}' is not a range of architectures. Write it as \">=sm_80,<sm_100\"."
+        )
+    return None if spelled.lower() == "none" else spelled
 
 
 def version_or_specifier(value: Any) -> str:

@@ -129,7 +129,7 @@ def _main_kernels(wheel: Wheel, sets: list[GpuCode], hardware: Hardware) -> Find
     if not sets:
         return "unknown", f"the wheel has no kernels to read: {wheel.unreadable}"
     if hardware.capability is None:
-        any_gpu = hardware.gpu.lower() == "any"
+        any_gpu = not gpus.names_a_card(hardware.gpu)
         return "unknown", "no GPU is named" if any_gpu else f"{hardware.gpu} is not a known GPU"
     outcome, reason = _on_gpu(sets[0], wheel.cuda, hardware)
     if len(sets) > 1 and sets[1].containers >= _RUNNER_UP_SHARE * sets[0].containers:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from repromatrix.causes.rules import cause_descriptions
+from repromatrix.matrix.selectors import GPU_MEMORY
 from repromatrix.model import (
     Change,
     LineDifference,
@@ -29,6 +30,7 @@ _BUILTIN_KEYS = {
     "python": "Python",
     "cuda": "CUDA",
     "gpu": "the GPU",
+    "gpu_memory": "the GPU's memory",
     "driver": "the driver",
     "stack": "the stack",
     "target": "the target",
@@ -37,8 +39,10 @@ _BUILTIN_KEYS = {
 }
 _DEVICES = {("any",): "it runs on a GPU", ("none",): "it runs on a CPU"}
 _VERSION_BOUNDS = {">=": "{} or newer", "<": "older than {}", "==": "{}"}
+_GPU_BOUNDS = _VERSION_BOUNDS | {"<=": "{} or older", ">": "newer than {}"}
 _DAY_BOUNDS = {">=": "{} or later", "<=": "{} or earlier"}
 _NUMBER_BOUNDS = {">=": "{} or more", "<=": "{} or less"}
+_SIZE_BOUNDS = _NUMBER_BOUNDS | {"<": "under {}", ">": "over {}"}
 
 
 def joined(parts: Iterable[str | None], separator: str = ", ") -> str:
@@ -150,6 +154,7 @@ def _term_text(term: Term) -> str:
         subject, bounds = _BUILTIN_KEYS.get(term.name, term.name), _DAY_BOUNDS
     if is_version(key):
         bounds = _VERSION_BOUNDS
+    bounds = {GPU: _GPU_BOUNDS, GPU_MEMORY: _SIZE_BOUNDS}.get(key, bounds)
     return f"{subject} is {series(_range_text(value, bounds) for value in term.values)}"
 
 
@@ -157,7 +162,7 @@ def _range_text(value: str, bounds: dict[str, str]) -> str:
     """Spell out a range such as `>=1,<2`. Any other value stays as it was typed."""
     words = []
     for bound in value.split(","):
-        found = re.fullmatch(r"([<>=]=|<)(\d\S*)", bound)
+        found = re.fullmatch(r"([<>=]=|[<>])((?:sm_)?\d.*)", bound)
         if not found or found[1] not in bounds:
             return value or "empty"
         words.append(bounds[found[1]].format(found[2]))

@@ -14,9 +14,17 @@ from more_itertools import powerset
 
 from repromatrix.hardware import gpus
 from repromatrix.matrix import values
-from repromatrix.matrix.selectors import Facts, SelectorKeys, matches, typed_facts, value_matches
+from repromatrix.matrix.selectors import (
+    GPU_MEMORY,
+    Facts,
+    SelectorKeys,
+    matches,
+    typed_facts,
+    value_matches,
+)
 from repromatrix.model import Key, Plan, Selector, Term
 from repromatrix.results.table import Row
+from repromatrix.util.units import parse_size
 from repromatrix.util.versions import is_specifier, parse_version
 
 Cells = int  # a set of cells, as one bit for each: intersections are most of the work
@@ -87,6 +95,10 @@ def is_version(key: Key) -> bool:
 def _rank(key: Key, label: str) -> Any:
     if is_version(key):
         return parse_version(label)
+    if key == GPU:
+        return gpus.parse_capability(label)
+    if key == GPU_MEMORY:
+        return None if "," in label else parse_size(label)
     if key == ("builtin", "as_of"):
         return label if re.fullmatch(r"\d{4}-\d\d-\d\d", label) else None
     return None if key[0] == "builtin" else values.number(label)
@@ -109,6 +121,11 @@ def _exact_label(key: Key, typed: str | None, seen: tuple[str, ...]) -> str:
 
 def _device_label(key: Key, typed: str | None, seen: tuple[str, ...]) -> str:
     return "none" if seen == ("none",) else "any"
+
+
+def _architecture_label(key: Key, typed: str | None, seen: tuple[str, ...]) -> str:
+    capability = gpus.capability_of(seen[-1])
+    return f"sm_{capability}" if capability else seen[0]
 
 
 @dataclass(frozen=True)
@@ -322,14 +339,19 @@ class PatternFinder(SelectorFinder):
         """Return each selector with the wanted cells that it matches, or None if none is short."""
         spellings = []
         for key, by_value in self.values_among(wanted | avoided):
+            # Newer cards are larger too, so a size may fit failures that it has nothing to do with.
+            if key == GPU_MEMORY and not self._all_blame(wanted, "gpu-oom"):
+                continue
             if key == GPU:  # any GPU, against the CPU
                 spellings.append([Axis(key, by_value, _device_label)])
             axes = [Axis(key, by_value, short_label, sort=True), Axis(key, by_value, short_label)]
             if is_version(key):  # as when `2` and `2.1` are both there, and one includes the other
                 axes.append(Axis(key, by_value, _exact_label, sort=True))
             spellings.append(axes)
+            if key == GPU and self._all_blame(wanted, "kernel-mismatch"):
+                spellings.append([Axis(key, by_value, _architecture_label, sort=True)])
         # Targets mostly differ in both their GPU and their driver, so the cause picks the key.
-        if all(_blames_driver(row) for row in self.rows(wanted)):
+        if self._all_blame(wanted, "driver-mismatch"):
             spellings.sort(key=lambda axes: axes[0].key != DRIVER)
         return self.search(
             spellings,
@@ -337,14 +359,17 @@ class PatternFinder(SelectorFinder):
             lambda axes: BoxSearch(axes, wanted, avoided, only_short=True).shortest(),
         )
 
+    def _all_blame(self, cells: Cells, cause: str) -> bool:
+        return all(_blames(row, cause) for row in self.rows(cells))
 
-def _blames_driver(row: Row) -> bool:
+
+def _blames(row: Row, cause: str) -> bool:
     if row.is_measured:
-        return row.result.cause == "driver-mismatch"
+        return row.result.cause == cause
     for forecast in (row.simulation, row.prediction):
-        if forecast and forecast.outcome == "driver-mismatch":
+        if forecast and forecast.outcome == cause:
             return True
-    return row.expectation is not None and row.expectation.cause == "driver-mismatch"
+    return row.expectation is not None and row.expectation.cause == cause
 
 
 def _keys_of(plan: Plan) -> SelectorKeys:

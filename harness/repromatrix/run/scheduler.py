@@ -21,11 +21,13 @@ from repromatrix.environments.lock import LockFile
 from repromatrix.environments.provider import environment_spec
 from repromatrix.environments.request import requests_of, snapshot_sources
 from repromatrix.errors import HarnessError, NoMatchingHostError
+from repromatrix.hardware.gpus import names_a_card
 from repromatrix.hardware.inventory import cpu_model, gpus_for, named_twins
 from repromatrix.matrix.load import Matrix
 from repromatrix.model import CardAndDriver, Cell, Gpu, Result, Shard, Target, Variant
 from repromatrix.results.merge import merge
 from repromatrix.run.cell_output import CellOutput
+from repromatrix.run.forecast import forecast
 from repromatrix.run.redaction import Redactor, redactor_for
 from repromatrix.run.resume import Assignment, finished_results, recent_results, reusable
 from repromatrix.run.simulation import as_simulated
@@ -130,12 +132,13 @@ class Scheduler:
         if self._options.simulate and target.gpu:
             if host := host_for(target, case):
                 self._simulated[cell.id], self._cards[cell.id] = host, set()
-            elif target.gpu.lower() != "any":
+            elif names_a_card(target.gpu):
                 self._not_run[cell.id] += f", and {case.gpus} x {target.gpu} cannot be simulated"
         return cell.id in self._simulated
 
     def run(self, command: tuple[str, ...]) -> str:
         """Return the shard's name. `command` tells readers how to run a cell the same way again."""
+        self._say_forecast()
         with self._store.writing(self._run), ExitStack() as ending:
             ending.callback(self._writer.shutdown)  # which stores the cells that have finished
             ending.callback(self._builders.shutdown, wait=False, cancel_futures=True)
@@ -178,6 +181,14 @@ class Scheduler:
             dropped=self._assignment.dropped,
             mended=self._assignment.rerun_files,
         )
+
+    def _say_forecast(self) -> None:
+        options, plan = self._options, self._plan
+        if options.ray or options.offline or options.bundle or options.images:
+            return  # this host downloads no package
+        left = {cell: cards for cell, cards in self._cards.items() if cell not in self._finished}
+        for line in forecast(plan, left, self._requests, self._lock, self._store, options.repeat):
+            self._progress.say(line)
 
     def _run_cells(self) -> None:
         self._progress.expect(len(self._runnable) + len(self._faults))

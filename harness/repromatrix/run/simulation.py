@@ -138,6 +138,8 @@ class Simulator:
         # Frameworks have many words for these, so the cause need not have the same name.
         if activity.saw("kernel-mismatch", "driver-mismatch", "no-gpu", "refused"):
             return True
+        if "invalid value for --gpu-architecture" in failure.evidence:  # NVRTC is the real one
+            return True
         if failure.cause == "no-gpu":
             is_cpu_build, chose_cpu = self._setup.cuda is None, self._outcome.seen.status == 0
             # Another framework may have tried the driver's own API, and given up without a word.

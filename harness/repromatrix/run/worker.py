@@ -333,7 +333,8 @@ def _setup(spec: CellSpec, runtime: Runtime, gpus: Sequence[Gpu]) -> Setup:
     if spec.simulated or gpus:
         card = spec.simulated.cards[0] if spec.simulated else gpus[0]
         host = spec.simulated or inventory()
-        return replace(setup, gpu=card.name, capability=card.capability, driver=host.driver)
+        setup = replace(setup, gpu=card.name, capability=card.capability, gpu_memory=card.memory)
+        return replace(setup, driver=host.driver)
     return setup
 
 

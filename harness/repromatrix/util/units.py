@@ -30,6 +30,8 @@ def parse_size(text: str) -> int:
 def format_duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.2g}s" if seconds < 10 else f"{seconds:.0f}s"
+    if seconds >= 3600:
+        return "{}h{:02}m".format(*divmod(round(seconds / 60), 60))
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}m{rest:02}s" if rest else f"{minutes}m"
 

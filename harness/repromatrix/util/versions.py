@@ -1,7 +1,10 @@
 """Versions as a matrix file writes them: a bare version is a prefix, `==` is exact."""
 
+import operator
 import re
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -9,10 +12,28 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 _RELEASE = re.compile(r"\d+(\.\d+)*")
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<=": operator.le,
+    ">=": operator.ge,
+    "<": operator.lt,
+    ">": operator.gt,
+}
 
 
 def is_specifier(text: str) -> bool:
     return text.startswith(("<", ">", "==", "!=", "~="))
+
+
+def clauses(specifier: str) -> list[tuple[Callable[[Any, Any], bool], str]]:
+    """Split `>=1,<2` into its comparisons and bounds."""
+    pairs = []
+    for clause in specifier.split(","):
+        found = re.fullmatch(r"\s*(==|!=|<=|>=|<|>)?\s*(.*?)\s*", clause, re.DOTALL)
+        assert found
+        pairs.append((_COMPARISONS[found[1] or "=="], found[2]))
+    return pairs
 
 
 @lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ from typing import Any
 from more_itertools import map_reduce, partition
 
 from repromatrix.hardware import drivers, gpus
-from repromatrix.matrix.selectors import matches
+from repromatrix.matrix.selectors import GPU_MEMORY, matches, memory_facts
 from repromatrix.model import Cell, Expectation, Prediction, Term, Variant, VariantWheels
 from repromatrix.predict.cells import NOT_READ, Predictor, will_load
 from repromatrix.predict.rules import Hardware
@@ -29,6 +29,7 @@ from repromatrix.results.table import Row, Table
 from repromatrix.util.versions import is_specifier
 
 _CPU, _ANY_DRIVER = "CPU", ""
+_HARDWARE_KEYS = ("gpu", "gpu_memory", "driver", "target")
 _MOST_WHEEL_SETS = 100  # each takes some hundreds of predictions
 _TOO_MANY = VariantWheels(problem="The page has no room for it: ask `repromatrix check`.")
 _NO_PREDICTION = Prediction(outcome="unknown", reason="")
@@ -67,7 +68,7 @@ class HardwareAnswers:
         self._predictor = Predictor(table.plan, table.builds, results, seen_gpus=())
         self._loads: dict[object, dict[str, list[int | None]]] = {}  # by set of wheels
         self._memory: Interned[tuple[int | None, ...]] = Interned()
-        self._entries: Interned[Expectation] = Interned()
+        self._entries: Interned[tuple[Expectation, int | None]] = Interned()
 
     def data(self) -> dict[str, Any]:
         stacks = map_reduce(self._plan.variants.values(), lambda v: v.stack, _keys, shared_pairs)
@@ -96,7 +97,7 @@ class HardwareAnswers:
             "builds": builds,
             "loads": list(self._loads.values()),
             "memory": self._memory.values(),
-            "entries": list(map(self._entry, self._entries.values())),
+            "entries": [self._entry(*pair) for pair in self._entries.values()],
         }
 
     def _load_table(self, key: str) -> int:
@@ -130,7 +131,7 @@ class HardwareAnswers:
         for entry in sorted(rows[0].case.expect, key=lambda e: bool(e.tests)):
             software, _ = partition(_is_about_hardware, entry.when)
             if matches(tuple(software), on_gpu[0].facts):
-                found["entries"].append(self._entries.index(entry))
+                found["entries"].append(self._entries.index((entry, rows[0].case.gpu_memory)))
         if twins := [row.on_cpu for row in on_gpu if row.on_cpu]:
             found["cpu"] = self._mark(mark_elsewhere(twins[0], "on a CPU")), twins[0].cell.id
         if self._predictor.needed_bytes(cell):
@@ -155,34 +156,37 @@ class HardwareAnswers:
             return self._mark(_MAY_NOT_FIT._replace(why=found.reason.strip()))
         return None
 
-    def _entry(self, entry: Expectation) -> tuple[int, list[Hosts]]:
-        """Return an entry's mark, and the hardware that it is about."""
+    def _entry(self, entry: Expectation, limit: int | None) -> tuple[int, list[Hosts]]:
+        """Return an entry's mark, and its hardware. `limit` is its case's `gpu_memory`."""
         mark = expected_mark(entry)
         # It may be about only one size of the card, or some releases of the driver.
         if terms := [t for t in entry.when if _is_about_hardware(t) and t.values != ("any",)]:
             mark = mark._replace(why=sentences(f"Expected when {selector_text(terms)}.", mark.why))
-        wanted: dict[str, Wanted] = {"gpu": [], "driver": [], "target": []}
+        wanted: dict[str, Wanted] = {key: [] for key in _HARDWARE_KEYS}
         for term in filter(_is_about_hardware, entry.when):
             wanted[term.name].append(term.values)
         if not wanted["target"]:
-            return self._mark(mark), [self._matching(wanted["gpu"], wanted["driver"])]
+            return self._mark(mark), [self._matching(wanted, limit)]
         hosts = []
         for target in self._plan.targets.values():  # each stands for the hardware that it asks for
             if target.gpu and _fits("target", [target.name], wanted["target"]):
                 driver = [(target.driver,)] if target.driver and target.driver != "any" else []
-                hosts.append(
-                    self._matching([*wanted["gpu"], (target.gpu,)], wanted["driver"] + driver)
-                )
+                its = {"gpu": [*wanted["gpu"], (target.gpu,)], "driver": wanted["driver"] + driver}
+                hosts.append(self._matching(wanted | its, limit))
         return self._mark(mark), hosts
 
-    def _matching(self, wanted_cards: Wanted, wanted_drivers: Wanted) -> Hosts:
+    def _matching(self, wanted: dict[str, Wanted], limit: int | None) -> Hosts:
         """A choice counts if any size of that card, or any release of that branch, could match."""
         cards = []
         for card, capability in self._cards.items():
-            sizes = [f"{card} {size >> 30}GB" for size in gpus.memory_sizes(card)]
-            if _fits("gpu", [card, f"sm_{capability}", *sizes], wanted_cards):
+            names, sizes = [card, f"sm_{capability}"], list[str]()
+            for size in gpus.memory_sizes(card):
+                names.append(f"{card} {size >> 30}GB")
+                sizes += memory_facts([size], limit)[GPU_MEMORY]
+            has_size = _fits("gpu_memory", sizes, wanted["gpu_memory"])
+            if has_size and _fits("gpu", names, wanted["gpu"]):
                 cards.append(card)
-        widened = [(*values, *map(_branch, values)) for values in wanted_drivers]
+        widened = [(*values, *map(_branch, values)) for values in wanted["driver"]]
         branches = [d for d in self._drivers if not d or _fits("driver", [d, f"{d}.9999"], widened)]
         return cards, branches
 
@@ -194,7 +198,7 @@ def _place(row: Row) -> tuple[str | None, str | None]:
     gpu = row.result.observed.gpu or row.target.gpu
     if gpu is None:
         return _CPU, branch
-    return None if gpu.lower() == "any" else gpus.model_of(gpu), branch
+    return gpus.model_of(gpu) if gpus.names_a_card(gpu) else None, branch
 
 
 def _keys(variant: Variant) -> list[Pair]:
@@ -206,7 +210,7 @@ def _branch(driver: str) -> str:
 
 
 def _is_about_hardware(term: Term) -> bool:
-    return term.kind == "builtin" and term.name in ("gpu", "driver", "target")
+    return term.kind == "builtin" and term.name in _HARDWARE_KEYS
 
 
 def _fits(key: str, spellings: list[str], wanted: Wanted) -> bool:

@@ -11,7 +11,14 @@ from typing import Any
 
 from repromatrix.hardware import gpus
 from repromatrix.matrix.load import Matrix
-from repromatrix.matrix.selectors import Facts, matches, resolved_facts, typed_facts, value_matches
+from repromatrix.matrix.selectors import (
+    GPU_MEMORY,
+    Facts,
+    matches,
+    resolved_facts,
+    typed_facts,
+    value_matches,
+)
 from repromatrix.model import Cell, Expectation, Key, Observed, Plan, PytestResult, Selector, Term
 from repromatrix.results.expectations import (
     Entries,
@@ -353,7 +360,9 @@ class _ExactFinder(SelectorFinder):
     def __init__(self, matrix: Matrix, cells: list[CellFacts]) -> None:
         self._cells, self.everything = cells, (1 << len(cells)) - 1
         typed = [cell.typed for cell in cells]
-        keys = list(dict.fromkeys(itertools.chain(*typed, [DRIVER])))
+        keys = [
+            key for key in dict.fromkeys(itertools.chain(*typed, [DRIVER])) if key != GPU_MEMORY
+        ]
         keys.sort(key=lambda key: key_rank(key, _BUILTIN_ORDER))
         if not matrix.names_targets:  # they are named for this host's GPUs, which others refuse
             keys.remove(("builtin", "target"))
@@ -430,6 +439,9 @@ def _might_match(term: Term, typed: Facts) -> bool:
     if matches((term,), typed):
         return True
     key = term.kind, term.name
+    if key == GPU_MEMORY:  # the card may be left to the host, or be sold in several sizes
+        sizes = typed[key][0].split(",") if key in typed else []
+        return matches((term,), {key: tuple(sizes)}) if sizes else typed[GPU] != ("none",)
     if not (is_version(key) or key == GPU):  # nothing else is known only in a run
         return False
     (text,) = typed.get(key, ("any",))
