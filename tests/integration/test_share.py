@@ -12,6 +12,7 @@ import pytest
 from support import pages
 from support.gpu_host import ALLOCATE, T4
 from support.project import HERE, REPOSITORY, Project
+from support.stored_runs import StoredRun, suite
 
 MATRIX = """
     targets: {cpu: {}, here: {gpu: any}}
@@ -80,6 +81,19 @@ def test_from_the_notebook_to_the_page(project, sender, gpu_host, browser):
         assert not pages.accessibility_faults(page)
         page.click(f"[id='{breaks['id']}']")
         assert "By Ada L." in page.inner_text("#cell")
+
+
+def test_a_shared_suite_is_in_no_grid_of_ours_and_its_text_stays_text(tmp_path, browser):
+    markup, seen = "<img src=x onerror=alert(1)>", {"observed": {"time": "2026-12-01T10:00:00Z"}}
+    matrix = "stacks: {s: {}}\ncases: {c: {pytest: c.py}}"
+    theirs = StoredRun(tmp_path, matrix, lambda _: suite({f"c.py::a[{markup}]": markup}) | seen)
+    theirs.share("--by=ada", "-o", str(tmp_path / "results/shared/ada.json"))
+    ours = StoredRun(tmp_path, matrix, lambda _: suite({"c.py::b": "passed"}))
+    ours.report("--format=html", "-o", str(tmp_path / "site"))
+    with pages.visit(browser, (tmp_path / "site/index.html").as_uri()) as page:
+        assert "1 test:" in page.inner_text(".case")
+        page.click(".case a.mark.shared")
+        assert f"c.py::a[{markup}]" in page.inner_text("#cell details")
 
 
 def test_the_notebook_stops_early_without_a_gpu(project, sender):

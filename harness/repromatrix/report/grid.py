@@ -64,8 +64,9 @@ class Grid:
         self.views: list[CellView] = []
         for line in self.lines:
             self.views += line.cells.values()
-        self.rows = [view.row for view in self.views]
-        self.is_suite = any(row.result.tests for row in rows)
+        # Notes and a suite's grid have no way to mark a shared result, so they are of our own.
+        self.rows = [view.row for view in self.views if not view.row.shared_by]
+        self.is_suite = any(row.result.tests for row in self.rows)
 
         stacks = map_reduce(self.lines, lambda line: line.stack)
         keys = _distinguishing_keys(stacks.values())
@@ -176,12 +177,9 @@ def _suite_labels(grid: Grid) -> dict[str, str]:
     for line in grid.lines:
         labels = [pair for pair in zip(grid.headers, line.labels, strict=True) if pair[1]]
         for target, view in line.cells.items():
-            if view.row.result.tests:
+            if view.row.result.tests and not view.row.shared_by:
                 pairs[view.row.cell.id] = [*labels, ("on", target)]
-    # A sender's name stays even if all the tests are theirs.
-    shared = shared_pairs(pairs.values()) - {
-        ("on", r.cell.target) for r in grid.rows if r.shared_by
-    }
+    shared = shared_pairs(pairs.values())
     return {cell: spell(own, shared) for cell, own in pairs.items()}
 
 
@@ -216,9 +214,6 @@ class DifferingTests:
             self.summary = f"Tests{', alike in every cell' if suite.rows[1:] else ''}: {same}."
         elif same:
             self.summary += f" The others: {same}."
-
-        if any(row.shared_by for row in suite.rows):
-            self.summary += " Shared cells are included."
 
         self.headers = []
         for cells in suite.columns[:_MOST_COLUMNS]:

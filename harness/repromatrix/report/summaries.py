@@ -254,7 +254,7 @@ def _predicted_failure(row: Row) -> str | None:
 
 def case_notes(rows: Sequence[Row]) -> Iterator[str]:
     """Say why the known failures fail, and all that is known of the cells that did not run."""
-    known = [row for row in rows if row.is_measured and row.failure and not row.is_unexpected]
+    known = [row for row in rows if row.failure and not row.is_unexpected]
     yield from unique_everseen(map(_known_failure_note, known))
     yield from simulation_notes(rows)
 

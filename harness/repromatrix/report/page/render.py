@@ -169,7 +169,7 @@ class CaseSection:
             self.lines = sorted(grid.lines, key=_urgency)
         # A simulated failure is left out of the notes, since it is among the causes.
         self.notes = list(simulation_notes([r for r in grid.rows if not simulated_failure(r)]))
-        self.has_errors = any(row.divergence.rel_l2 for row in grid.rows if row.divergence)
+        self.has_errors = any(v.row.divergence.rel_l2 for v in grid.views if v.row.divergence)
         self.totals = {target: self._total(target) for target in grid.targets}
         self.causes = self._causes()
 
@@ -249,6 +249,8 @@ def _page_data(table: Table, case_grids: list[Grid]) -> dict[str, Any]:
             history=[f"{c.started[:10]}: {words.change_text(c)}" for c in row.changes],
         )
         cell["target"] = row.cell.target  # its column
+        if row.shared_by:  # whose tests are in no suite's grid
+            cell["told"] = [(t.outcome, t.id, t.evidence) for t in row.result.tests if t.evidence]
         if row.result.log:
             cell["tail"] = _log_tail(table.root / row.result.log, log_share * weights[row.cell.id])
         if row.simulation:

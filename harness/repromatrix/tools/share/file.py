@@ -176,8 +176,9 @@ def parse(path: Path, data: bytes) -> SharedFile:
         found = parse_stored(path, data, SharedFile)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "the file"
-        raise ValueError(f"it is damaged, or not from `share` ({place}: {first['msg']})") from None
+        place = ".".join(map(str, first["loc"]))
+        why = f"{place}: {first['msg']}" if place else first["msg"]
+        raise ValueError(f"it is damaged, or not from `share` ({why})") from None
     if found.checksum != checksum(data):
         raise ValueError("it was damaged or edited after `share` wrote it")
     return found

@@ -36,7 +36,12 @@ def with_shared(table: Table, matrix_path: Path, only_its_cases: bool = False) -
             left_out.append(f"{name} was refused: {why}.")
     cases = {row.cell.case for row in table.rows}
     rows = [row for row in joiner.rows if row.cell.case in cases or not only_its_cases]
-    return replace(table, plan=joiner.plan, shared=rows, left_out=list(map(plain, left_out)))
+    targets = dict(joiner.plan.targets)
+    for row in rows:
+        if not row.target.gpu:  # others' CPUs say the least, so their columns come last
+            targets[row.cell.target] = targets.pop(row.cell.target)
+    plan = joiner.plan.model_copy(update={"targets": targets})
+    return replace(table, plan=plan, shared=rows, left_out=list(map(plain, left_out)))
 
 
 class _Joiner:

@@ -64,11 +64,15 @@ function divergenceFacts(id, { divergence, marks }) {
   ]);
 }
 
-function testFacts(id, cell) {
+function testsOf(id, cell) {
+  if (cell.shared_by) return cell.told ?? [];
   const { suite } = data.cases[cell.case];
   const column = suite.columns.findIndex((each) => each.cells.includes(id));
-  const told = suite.tests
-    .map(([name, pattern], test) => [suite.patterns[pattern][column], name, messageOf(suite, id, test)])
+  return suite.tests.map(([name, pattern], test) => [suite.patterns[pattern][column], name, messageOf(suite, id, test)]);
+}
+
+function testFacts(id, cell) {
+  const told = testsOf(id, cell)
     .filter(([outcome, , message]) => message || hasFailed(outcome))
     .sort(([a], [b]) => hasFailed(b) - hasFailed(a));
   const lines = told.slice(0, MOST_TESTS).map(([outcome, name, message]) => [outcome, [name, html("code", {}, message)]]);
