@@ -55,7 +55,7 @@ def remove_images(engine):
 def own_images(engine):
     """List the names of the images of the cache that REPROMATRIX_CACHE names."""
     names = [name for image in engine.images() for name in image["RepoTags"] or ()]
-    return [name for name in names if name.startswith(own_name())]
+    return sorted(name for name in names if name.startswith(own_name()))
 
 
 @contextlib.contextmanager

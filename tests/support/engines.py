@@ -16,10 +16,14 @@ from support.project import wait_until
 LOGIN = ("ann", "open-sesame")
 _HASHED = "$2b$04$bUcE61BmupafNIocx20jI.zrw8W5.86NuAMvhW7GBMvSMHN.VjPTi"
 # Podman reaches only its own loopback, where a second process serves the registry's folder.
+# That one has TLS, without which Podman pulls nothing for Docker's API.
 _PODMAN = """
     ip link set lo up
     for folder in /run /var/lib /dev/shm; do mount -t tmpfs none $folder; done
-    docker-registry serve "$1" &
+    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=tests \
+        -addext subjectAltName=IP:127.0.0.1 -keyout "$0/key" -out "$0/certificate"
+    export SSL_CERT_FILE="$0/certificate" REGISTRY_HTTP_TLS_CERTIFICATE="$0/certificate"
+    REGISTRY_HTTP_TLS_KEY="$0/key" docker-registry serve "$1" &
     podman --root "$0/root" --runroot /run/podman --cgroup-manager cgroupfs \
         --events-backend none system service --time 0 "unix://$0/socket"
 """
@@ -90,14 +94,7 @@ def running_podman(folder, unshare, registry):
     settings = folder / ".config/containers"
     settings.mkdir(parents=True)
     (settings / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
-    (settings / "registries.conf").write_text(
-        f'[[registry]]\nlocation = "{registry.host}"\ninsecure = true\n'
-    )
-    variables = {
-        "PATH": f"{folder}/program/bin:{os.environ['PATH']}",
-        "HOME": str(folder),
-        "CONTAINERS_REGISTRIES_CONF": str(settings / "registries.conf"),
-    }
+    variables = {"PATH": f"{folder}/program/bin:{os.environ['PATH']}", "HOME": str(folder)}
     alone = [*unshare, "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     command = [*alone, "sh", "-ec", _PODMAN, folder, registry.settings]
     log = folder / "log"

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from more_itertools import chunked
 
-from repromatrix.disk.files import cache_dir
 from repromatrix.environments import contents
 from repromatrix.hardware.limits import usable_cores
 from repromatrix.util.verbose import run_command
@@ -32,7 +31,7 @@ def compile_all(base: Path, folder: Path) -> None:
     """
     script = (resources.files("repromatrix.incell") / "compile_python.py").read_text("utf-8")
     command = [f"{base}/bin/python", "-s", "-S", "-B", "-W", "ignore", "-c", script]
-    command += [str(folder), str(contents.IMAGE_PREFIX), f"{cache_dir()}/"]
+    command += [str(folder), str(contents.IMAGE_PREFIX)]
 
     def compile_batch(names: list[str]) -> None:
         variables = {"PYTHONHASHSEED": "0", "LC_ALL": "C.UTF-8"}
@@ -44,13 +43,16 @@ def compile_all(base: Path, folder: Path) -> None:
 
 
 def _uncompiled(folder: Path) -> list[str]:
-    names = set()
+    """Leave out the files that name the prefix, which differ in each environment."""
+    names, rewritten = set(), contents.files_that_name_prefix(folder)
     for site in contents.site_packages(folder):
         tag = re.sub(r"\D", "", site.parent.name)
         for parent, _, files in os.walk(site.parent):
             for file in files:
                 name = f"{parent}/{file}".removeprefix(str(folder))
                 if not file.endswith(".py") or _NOT_COMPILED.match(name):
+                    continue
+                if f"{parent}/{file}" in rewritten:
                     continue
                 if not is_current(f"{parent}/__pycache__/{file[:-3]}.cpython-{tag}.pyc"):
                     names.add(name)

@@ -43,6 +43,7 @@ _NO_ORIGIN = b'{"url": "file:///", "dir_info": {}}'
 _THROUGH_SHELL = re.compile(
     rb"""\A#!/bin/sh\n'''exec' ['"]?(/opt/[^\s'"]+)['"]?(.*?) "\$0" "\$@"(?:\n' '''| #''')"""
 )
+_THROUGH_ENV = re.compile(rb"\A#!/usr/bin/env (\S+)")  # or, for some of conda's, like this
 
 
 def tag_of(spec: EnvironmentSpec) -> str:
@@ -157,7 +158,7 @@ def _tar(prefix: Path, place: Path, paths: Sequence[str]) -> Iterator[bytes]:
 def _entries(prefix: Path, place: Path, paths: Sequence[str]) -> Iterator[bytes]:
     start = os.fsencode(f"{cache_dir()}/envs/")
     any_prefix = re.compile(re.escape(start) + rb"[0-9a-f]{16}")
-    folders = {"/"}
+    folders, rewritten = {"/"}, contents.files_that_name_prefix(prefix)
 
     def parents(name: str) -> Iterator[bytes]:
         folder = os.path.dirname(name)
@@ -181,6 +182,9 @@ def _entries(prefix: Path, place: Path, paths: Sequence[str]) -> Iterator[bytes]
         else:
             with open(file, "rb") as opened:
                 data = _portable(path, opened.read())
+            program = _THROUGH_ENV.match(data) if file in rewritten else None
+            if program and os.path.exists(b"%s/bin/%s" % (prefix, program[1])):
+                data = b"#!%s/bin/%s" % (prefix, data[program.start(1) :])
             if start in data:
                 data = _moved(data, any_prefix, bytes(place))
             yield from tar_file(name, mode, len(data), [data])

@@ -1,7 +1,6 @@
 """Compiles the files that standard input names, to bytes that do not depend on this host.
 
-Its arguments are the folder that the names start from, the folder that the bytecode says they are
-in, and a path that no bytecode may hold.
+Its arguments are the folder that the names start from, and the one that the bytecode will name.
 """
 
 import contextlib
@@ -35,11 +34,9 @@ def dump(code: CodeType) -> bytes:
     return data
 
 
-def compile_file(path: str, shown_path: str, host_path: bytes) -> None:
+def compile_file(path: str, shown_path: str) -> None:
     with open(path, "rb") as file:
         source = file.read()
-    if host_path in source:
-        return
     code = compile(source, shown_path, "exec", dont_inherit=True)
     flags = bytes(4 if sys.version_info >= (3, 7) else 0)
     stamp = struct.pack("<II", int(os.stat(path).st_mtime) & 0xFFFFFFFF, len(source))
@@ -50,10 +47,10 @@ def compile_file(path: str, shown_path: str, host_path: bytes) -> None:
     os.replace(target + ".partial", target)  # since other environments may have the old file
 
 
-def main(folder: str, shown_folder: str, host_path: str) -> None:
+def main(folder: str, shown_folder: str) -> None:
     for name in sys.stdin.read().split("\0"):
         with contextlib.suppress(Exception):  # it fails again, or is compiled, when it is imported
-            compile_file(folder + name, shown_folder + name, os.fsencode(host_path))
+            compile_file(folder + name, shown_folder + name)
 
 
 if __name__ == "__main__":
