@@ -14,7 +14,7 @@ cases: {{c: {{run: case.py, params: {{n: {list(range(CELLS))}}}}}}}
 
 
 def main() -> None:
-    with scratch(f"{CELLS} warm container cells, one at a time") as root:
+    with scratch(f"{CELLS} warm container cells, one at a time"):
         Path("case.py").write_text("import numpy\n")
         Path("matrix.yaml").write_text(MATRIX)
         run = f"{REPROMATRIX} run --backend docker -j 1"
@@ -24,11 +24,10 @@ def main() -> None:
             print(f"  not measured: {cell['evidence']}")
             return
         image = cell["observed"]["image"]
-        (numpy,) = root.glob("cache/envs/*/lib/python3.11/site-packages/numpy")
-        prefix = numpy.parents[3]
-        mounts = f"-v {Path.cwd()}:/w -v {prefix}:{prefix}:ro"
-        bare = f"docker run --rm --network none -e OPENBLAS_NUM_THREADS=1 {mounts} {image}"
-        each = f"seq {CELLS} | xargs -n1 {bare} {prefix}/bin/python /w/case.py"
+        bare = (
+            f"docker run --rm --network none -e OPENBLAS_NUM_THREADS=1 -v {Path.cwd()}:/w {image}"
+        )
+        each = f"seq {CELLS} | xargs -n1 {bare} python /w/case.py"
         in_turns({"docker run": each, "repromatrix": run})
 
 

@@ -20,15 +20,16 @@ CASE = """
 
 @pytest.fixture
 def versions(project, index, tmp_path):
-    """Call it for the versions of `lib` that have an environment."""
+    """Call it for the versions of `lib` that have an environment or an image."""
     cache, signs = project.own_cache(tmp_path / "cache"), project.folder / "signs"
     signs.mkdir()
     for version in ("1.0", "2.0"):
         index.add("lib", version)
     project.scripts(case=CASE.format(signs))
     project.matrix(MATRIX % signs)
-    found = "envs/*/lib/python3.*/site-packages/lib-*.dist-info"
-    return lambda: sorted({path.name[4:7] for path in cache.glob(found)})
+    found = "*/lib/python3.*/site-packages/lib-*.dist-info"
+    places = (cache / "envs", cache / "made-by-repromatrix/images")
+    return lambda: sorted({path.name[4:7] for place in places for path in place.glob(found)})
 
 
 def runs(project):
@@ -155,6 +156,16 @@ def test_a_build_never_replaces_a_folder_of_the_users(project, tmp_path):
     assert "no record of making" in project.run(status=3)[0]["evidence"]
     project.cli("clean", "--days", "0", "--yes")
     assert lost() == []
+
+
+def test_clean_does_not_say_that_it_removed_what_it_could_not(project, versions, tmp_path, unshare):
+    project.run("--where", "lib=1.0")
+    (held,) = tmp_path.glob("cache/envs/*/lib/python3.*/site-packages/lib")
+    mount = 'mount -t tmpfs none "$0" && exec "$@"'  # not even root can remove a mount point
+    project.command = [*unshare, "sh", "-c", mount, held, *project.command]
+    done = project.cli("clean", "--days", "0", "--yes", status=3)
+    assert "Removed." not in done.stdout
+    assert f"Could not remove {held.parents[3]}" in done.stderr
 
 
 def test_nothing_of_the_users_is_removed_from_the_results(project, tmp_path):

@@ -3,6 +3,8 @@
 import json
 import os
 import subprocess
+import sys
+import tempfile
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +16,7 @@ from repromatrix.errors import HarnessError
 from support import caches
 from support.engines import LOGIN, free_port
 from support.index import Index
-from support.project import Project, outcome, with_settings
+from support.project import REPOSITORY, Project, outcome, with_settings
 from support.token_proxy import token_proxy
 
 pytestmark = pytest.mark.docker
@@ -96,6 +98,15 @@ def images_of(project, engine):
         return caches.own_images(engine)
 
 
+def changed_image(engine, image, command):
+    container = engine.create_container(image, command)
+    engine.start(container)
+    engine.wait(container)
+    changed = engine.commit(container)["Id"]
+    engine.remove_container(container)
+    return changed
+
+
 def docker_run(*arguments):
     command = ["docker", "run", "--rm", "--network=none", "--user=4321", *arguments]
     return subprocess.run(command, capture_output=True, text=True, check=True)
@@ -123,7 +134,7 @@ def test_an_image_holds_no_path_of_this_host_and_no_address_of_an_index(made):
 def test_variants_share_the_base_python_and_the_framework(made, engine):
     first, second = (engine.inspect_image(image)["RootFS"]["Layers"] for image in made.ids)
     assert first[:1] == engine.inspect_image(made.base)["RootFS"]["Layers"]
-    assert [a == b for a, b in zip(first, second, strict=True)] == [True, True, True, False]
+    assert [a == b for a, b in zip(first, second, strict=True)] == [True] * 3 + [False] * 2
 
 
 def test_another_cache_with_no_engine_makes_the_same_images(made, registry):
@@ -164,13 +175,50 @@ def test_podman_runs_the_images_that_are_made_for_it(made, podman):
         podman.remove_image(image, force=True)
 
 
+@pytest.mark.slow
+def test_rays_nodes_pull_the_images(made, unshare, tmp_path):
+    """The cluster has no network, and no index. Its engine reaches the registry."""
+    project = with_no_index(elsewhere(made.project, tmp_path))
+    alone = [*unshare, "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    with tempfile.TemporaryDirectory(dir="/tmp") as temp:  # short, for Ray's sockets
+        script = [sys.executable, REPOSITORY / "tests/support/ray_cluster.py", "[{}]", temp]
+        project.command, project.env["TMPDIR"] = [*alone, *script], temp
+        cells = json.loads(project.cli("--images", made.repository).stdout)["cells"]
+    assert [(outcome(c), c["observed"]["image"]) for c in cells] == [("pass", i) for i in made.ids]
+
+
+@pytest.mark.slow
+def test_a_bundle_carries_a_base_that_the_lock_names_by_its_digest(made, podman, tmp_path):
+    made.project.cli("build", "--backend", "docker", "--bundle", tmp_path / "envs.zip")
+    project = with_no_index(elsewhere(made.project, tmp_path / "cache"))
+    project.env |= {"DOCKER_HOST": podman.address, "REPROMATRIX_BASE_IMAGE": made.base}
+    cells = project.run("--backend", "docker", "--bundle", tmp_path / "envs.zip")
+    assert [outcome(cell) for cell in cells] == ["pass", "pass"]
+    for image in podman.images(quiet=True):
+        podman.remove_image(image, force=True)
+
+
+@pytest.mark.slow
+def test_an_image_has_the_locked_compiler_unless_its_base_has_one(project, index, engine, tmp_path):
+    index.add("torch", "2.1.0")
+    project.with_engine().write("main.cpp", "#include <iostream>\nint main() { std::cout << 42; }")
+    project.matrix("stacks: {s: {packages: {torch: any}}}\ncases: {c: {run: case.py}}")
+    project.scripts(case="import os; os.system('command -v g++; g++ main.cpp && ./a.out')")
+    (cell,) = project.run("--backend", "docker")
+    assert project.log(cell) == "/opt/compilers/bin/g++\n42"
+
+    stand_ins = "sh -c 'ln -s false /usr/bin/gcc; ln -s false /usr/bin/g++'"
+    base = changed_image(engine, os.environ["REPROMATRIX_BASE_IMAGE"], stand_ins)
+    project.env["REPROMATRIX_BASE_IMAGE"] = base
+    (cell,) = project.run("--backend", "docker", status=None)
+    assert docker_run(cell["observed"]["image"], "ls", "/opt").stdout == "env\n"
+    project.cli("clean", "--days", "0", "--yes")
+    engine.remove_image(base)
+
+
 def test_a_pulled_image_that_is_not_the_locks_is_refused(made, engine, registry, tmp_path):
     (first, second), auth = made.names, dict(zip(("username", "password"), LOGIN, strict=True))
-    container = engine.create_container(made.ids[1], "sh -c 'rm -r /opt/env/lib/*/site*/lib-*'")
-    engine.start(container)
-    engine.wait(container)
-    edited = engine.commit(container)["Id"]
-    engine.remove_container(container)
+    edited = changed_image(engine, made.ids[1], "sh -c 'rm -r /opt/env/lib/*/site*/lib-*'")
     for image, name in ((made.ids[1], first), (edited, second)):
         name = name.replace("team/images", "team/wrong")
         engine.tag(image, name)

@@ -65,14 +65,18 @@ def run(*arguments, meanwhile=lambda: None):
         return json.loads(process.communicate(timeout=300)[0]) | {"status": process.returncode}
 
 
-def main(nodes_variables, temp):
+def start_cluster(nodes_variables, temp):
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="disabled")
     os.environ.update(RAY_health_check_period_ms="1000", RAY_health_check_initial_delay_ms="0")
-    started = [
+    return [
         start_node(n, variables, os.getcwd(), temp) for n, variables in enumerate(nodes_variables)
     ]
+
+
+def main(nodes_variables, temp):
+    started = start_cluster(nodes_variables, temp)
 
     def kill_the_workers():
         marks = [Path(variables["LD_LIBRARY_PATH"], "running") for variables in nodes_variables]
@@ -88,4 +92,8 @@ def main(nodes_variables, temp):
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]), sys.argv[2])
+    if sys.argv[3:]:  # the options of one run
+        nodes = start_cluster(json.loads(sys.argv[1]), sys.argv[2])
+        print(json.dumps(run(*sys.argv[3:])))
+    else:
+        main(json.loads(sys.argv[1]), sys.argv[2])

@@ -72,6 +72,15 @@ class EnvironmentSpec(FrozenModel):
         return self.model_copy(update={"key": key, "has_bytecode": False})
 
     @property
+    def is_base(self) -> bool:
+        return self.key == self.of_conda(self.request, self.locked.conda).key
+
+    @property
+    def has_own_files(self) -> bool:
+        """If not, it is all links to what the cache has anyway, and is built again in a moment."""
+        return bool(self.is_base or self.request.sources or self.locked.without_wheels)
+
+    @property
     def prefix(self) -> Path:
         return cache_dir() / "envs" / self.key
 
@@ -104,11 +113,9 @@ def _build(spec: EnvironmentSpec, prefix: Path) -> None:
     request, locked, bundle = spec.request, spec.locked, current_bundle()
     # First, since this error names the variant, and that for a missing file does not.
     bundled = bundle.environment(request, locked) if bundle else BundledEnvironment()
-    is_base = spec.key == EnvironmentSpec.of_conda(request, locked.conda).key
-    has_own_files = bool(is_base or request.sources or locked.without_wheels)
     cache.remove_prefix(prefix)
     try:
-        if is_base:
+        if spec.is_base:
             _install_conda(locked, prefix, bundle)
         else:
             with conda_prefix(request, locked.conda) as base:
@@ -118,9 +125,9 @@ def _build(spec: EnvironmentSpec, prefix: Path) -> None:
                     _install_from_bundle(spec, uv, bundle, bundled)
                 else:
                     _install_from_indexes(spec, uv)
-                if spec.has_bytecode and has_own_files:
+                if spec.has_bytecode and spec.has_own_files:
                     bytecode.compile_all(base, prefix)
-        _make_read_only(prefix, has_own_files)
+        _make_read_only(prefix, spec.has_own_files)
         write_durably(prefix / cache.COMPLETE, b"")
         prefix.chmod(0o555)
     except BaseException:

@@ -81,6 +81,11 @@ def records_of(tag: str) -> Path:
     return own_dir() / IMAGES / tag
 
 
+def is_built(prefix: Path) -> bool:
+    """Whether this environment is there, as a prefix or as an image whose tag starts as it does."""
+    return any(map(last_used, [prefix, *own_dir().glob(f"{IMAGES}/{prefix.name}-*")]))
+
+
 def is_short_of_space(folder: Path | None = None) -> bool:
     with contextlib.suppress(OSError):
         disk = shutil.disk_usage(folder or cache_dir())

@@ -14,6 +14,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from more_itertools import map_reduce
+
 from repromatrix.disk.filelock import wait_for_lock
 from repromatrix.disk.files import cache_dir, digest, own_dir, write_durably
 from repromatrix.environments import bytecode, cache, contents
@@ -29,9 +31,12 @@ from repromatrix.environments.image import (
     tar_file,
     tar_header,
 )
+from repromatrix.environments.lock import IndexPackage
 from repromatrix.packages.frameworks import framework_of
 
-_FORMAT = 1  # raise it when the same prefix would give another image
+_FORMAT = 2  # raise it when the same prefix would give another image
+# An engine shares a layer only if all below it are the same, so those that vary least go first.
+_LAYERS = ("conda", "cuda", "framework", "compiled", "pure", "rest")
 LOCK_LABEL, BASE_LABEL = "repromatrix.lock", "repromatrix.base"
 # conda's records hold the channel's address, and uv's the time and the place of a build.
 _LEFT_OUT = re.compile(r"conda-meta/.*|\.complete|\.lock|.*\.dist-info/uv_\w+\.json")
@@ -60,14 +65,12 @@ def environment_image(spec: EnvironmentSpec, base: Image, base_digest: str) -> I
         variables = {"LANG": base.variables.get("LANG", "C.UTF-8")}
         for name, value in contents.prefix_variables(prefix, base.variables["PATH"]).items():
             variables[name] = value.replace(str(prefix), str(IMAGE_PREFIX))
-        # An engine shares a layer only if all below it are the same, so the most common go first.
         if locked.compilers and not _has_compiler(base):
             compilers = held.enter_context(conda_prefix(spec.request, locked.compilers))
             layers.append(_layer(compilers, IMAGE_COMPILERS, _paths(compilers), compilers.name))
             variables["PATH"] += f":{IMAGE_COMPILERS}/bin"
         for paths, origin in _split(spec):
-            if paths:
-                layers.append(_layer(prefix, IMAGE_PREFIX, paths, origin))
+            layers.append(_layer(prefix, IMAGE_PREFIX, paths, origin))
         labels = {LOCK_LABEL: tag_of(spec), BASE_LABEL: base_digest}
         image = Image(base.architecture, tuple(layers), {"Cmd": ["python"], "Labels": labels})
         yield image.with_settings(base.variables | variables)
@@ -108,26 +111,30 @@ def _paths(prefix: Path) -> list[str]:
 def _split(spec: EnvironmentSpec) -> Iterator[tuple[list[str], object]]:
     """Yield each layer's paths, and the packages that give them: None if those have no hash."""
     locked = spec.locked
-    wheels = [package for package in locked.packages if package.has_wheel]
-    cuda = [package for package in wheels if package.name.startswith("nvidia-")]
-    frameworks = [package for package in wheels if framework_of(package.name)]
-    conda_layer, cuda_layer, framework_layer, last_layer = range(4)
-    origins: list[object] = [[package.sha256 for package in locked.conda]]
-    layer_of_package: dict[str, int] = {}
-    for number, packages in ((cuda_layer, cuda), (framework_layer, frameworks)):
-        origins.append([locked.python, locked.python_build, *(p.line for p in packages)])
-        layer_of_package |= {package.name: number for package in packages}
-
-    layer_of = dict.fromkeys(["conda-meta", *contents.conda_files(spec.prefix)], conda_layer)
-    for name, paths in contents.files_from_uv(spec.prefix).items():
+    layer_of = dict.fromkeys(["conda-meta", *contents.conda_files(spec.prefix)], "conda")
+    origins: dict[str, list[str]] = {"conda": [package.sha256 for package in locked.conda]}
+    wheels = {package.name: package for package in locked.packages if package.has_wheel}
+    for name, paths in sorted(contents.files_from_uv(spec.prefix).items()):
+        layer = _layer_for(wheels[name]) if name in wheels else "rest"
+        if layer != "rest":
+            origins.setdefault(layer, [locked.python, locked.python_build]).append(
+                wheels[name].line
+            )
         for path in paths:
-            is_shared = path in layer_of  # then the stack decides whose copy is there
-            layer_of[path] = last_layer if is_shared else layer_of_package.get(name, last_layer)
+            # If two packages own a file, the stack decides whose copy is there.
+            layer_of[path] = "rest" if path in layer_of else layer
 
-    layers: list[list[str]] = [[], [], [], []]
-    for path in _paths(spec.prefix):
-        layers[layer_of.get(bytecode.source_of(path), last_layer)].append(path)
-    yield from zip(layers, [*origins, None], strict=True)
+    layers = map_reduce(_paths(spec.prefix), lambda p: layer_of.get(bytecode.source_of(p), "rest"))
+    for layer in sorted(layers, key=_LAYERS.index):
+        yield layers[layer], origins.get(layer)
+
+
+def _layer_for(wheel: IndexPackage) -> str:
+    if wheel.name.startswith("nvidia-"):
+        return "cuda"
+    if framework_of(wheel.name):
+        return "framework"
+    return "compiled" if wheel.is_compiled else "pure"
 
 
 def _layer(prefix: Path, place: Path, paths: Sequence[str], origin: object) -> Layer:

@@ -5,7 +5,7 @@ from pathlib import Path
 from repromatrix.disk.files import digest, own_dir, read_text, remove_tree, write_durably
 from repromatrix.environments.build import EnvironmentSpec
 from repromatrix.environments.bundle import BundleContents, current_bundle
-from repromatrix.environments.cache import SOLVED, last_used
+from repromatrix.environments.cache import SOLVED, is_built
 from repromatrix.environments.lock import LockedEnvironment, LockFile, disagreement
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.errors import FrozenLockError, HarnessError, UnavailableError
@@ -94,7 +94,7 @@ def warn_of_sources(
 
 def _require_offline_answer(request: EnvironmentRequest, stored: LockedEnvironment | None) -> None:
     """Raise what `build` found for this request, or that it never saw it."""
-    if stored and last_used(EnvironmentSpec.of(request, stored).prefix):
+    if stored and is_built(EnvironmentSpec.of(request, stored).prefix):
         return
     if reason := _bundled().unavailable.get(request.key):
         raise UnavailableError(reason)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from repromatrix.disk.files import own_dir
 from repromatrix.environments.build import EnvironmentSpec, wheel_folder
-from repromatrix.environments.cache import FROM_CONDA, last_used
+from repromatrix.environments.cache import FROM_CONDA, is_built
 from repromatrix.environments.lock import CondaPackage, IndexPackage, LockedEnvironment, LockFile
 from repromatrix.environments.request import EnvironmentRequest
 from repromatrix.model import Cell, Plan, Result
@@ -32,7 +32,7 @@ def forecast(
         locked = lock.contents.environments.get(key)
         if locked is None:
             unlocked += 1
-        elif not last_used(EnvironmentSpec.of(request, locked).prefix):
+        elif not is_built(EnvironmentSpec.of(request, locked).prefix):
             to_build.append(locked)
     if to_build:
         yield f"To build: {count(len(to_build), 'environment')}. {_downloads(to_build)}"

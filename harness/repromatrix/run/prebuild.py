@@ -69,12 +69,11 @@ class Builder:
             request = requests.get(key)
             try:
                 chosen = self._worker.backends.choose(backend, plan.variants[key])
-                if request and not self._repository:
+                if request and self._repository:
+                    self._worker.backends["docker"].lock_base(self._lock)
+                elif request:
                     self._worker.backends[chosen].require_ready()
-                if request:
-                    self._worker.backends["docker" if self._repository else chosen].lock_base(
-                        self._lock
-                    )
+                    self._worker.backends[chosen].lock_base(self._lock)
                 environment = environment_spec(self._lock, request, self._progress)
                 if self._repository and environment:
                     self._push(environment, f"{self._repository}:{tag_of(environment)}")
@@ -105,15 +104,14 @@ class Builder:
         self.pushed.add((title, name))
 
     def _prepare(self, spec: CellSpec) -> None:
-        prepared = self._held.enter_context(self._worker.prepared(spec))
-        built, names = spec.environment, [prepared.runtime.image]
-        if built and self._for_bundle:
-            # The host that runs it makes the image again, and may lack what this one has.
-            names = [base_image(), base_image(built.bases)]
+        if built := spec.environment:
+            # Another host may make the image again, and may lack the compiler that this one has.
             self._held.enter_context(built_prefix(built, make_room))
+            if built.locked.compilers:
+                self._held.enter_context(conda_prefix(built.request, built.locked.compilers))
             self._built[built.request.key] = built
-        if built and built.locked.compilers:
-            self._held.enter_context(conda_prefix(built.request, built.locked.compilers))
+        prepared = self._held.enter_context(self._worker.prepared(spec))
+        names = [base_image(), base_image(built.bases)] if built else [prepared.runtime.image]
         if prepared.backend.runs_images:
             self._images |= dict.fromkeys(filter(None, names), prepared.backend.name)
 

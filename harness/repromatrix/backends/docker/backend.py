@@ -136,7 +136,7 @@ class DockerBackend(Backend):
         if not spec.repository:
             self.require_ready()
         source = spec.repository or self._fetch_base_image(base)["Id"]
-        tag = digest([tag_of(spec), source, _digest_in(base)])
+        tag = f"{spec.key}-{digest([tag_of(spec), source, _digest_in(base)], 8)}"
         records = cache.records_of(tag)
         with cache.in_use(tag):
             with wait_for_lock(f"{tag}.image"):
@@ -156,8 +156,11 @@ class DockerBackend(Backend):
         if spec.repository:
             images.pull_as_own(self.engine, f"{spec.repository}:{tag_of(spec)}", tag)
         else:
+            is_worth_keeping = spec.has_own_files or cache.last_used(spec.prefix)
             with self.image_of(spec) as image:
                 self.load_image(image, own_name(tag))
+            if not is_worth_keeping:
+                cache.remove_if_unused(spec.prefix)
         with engine_errors(f"look up the image {own_name(tag)}"):
             return dict(self.engine.api.inspect_image(own_name(tag)))
 
