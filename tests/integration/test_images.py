@@ -20,9 +20,9 @@ from support.project import REPOSITORY, Project, outcome, with_settings
 from support.token_proxy import token_proxy
 
 pytestmark = pytest.mark.docker
-# Python 3.7 writes a set with None in a random order, and its binaries hold the prefix.
+# Python 3.8 writes a set with None in a random order, and its binaries hold the prefix.
 MATRIX = """
-    stacks: {s: {python: 3.7, packages: {torch: 1.0, lib: [1.0, 2.0], mine: ./mine}}}
+    stacks: {s: {python: 3.8, packages: {torch: 1.0, lib: [1.0, 2.0], mine: ./mine}}}
     cases: {c: {run: mine/case.py, outputs: []}}
 """
 CASE = """
@@ -116,7 +116,7 @@ def test_a_cells_image_runs_by_itself_and_its_bytecode_is_used(made):
     assert [outcome(cell) for cell in made.cells] == ["pass", "pass"]
     done = docker_run(made.ids[1], "python", "-v", "-c", "import lib; print(lib.__version__)")
     assert done.stdout == "2.0\n"
-    assert "lib/__pycache__/__init__.cpython-37.pyc matches" in done.stderr
+    assert "lib/__pycache__/__init__.cpython-38.pyc matches" in done.stderr
     assert "stale" not in done.stderr
 
 
