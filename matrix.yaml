@@ -12,6 +12,9 @@ stacks:
     packages: {gluonts: 0.8.1, mxnet: [1.7.0, 1.8.0, 1.9.1], setuptools: any}
     include:
       - {python: 3.8, as_of: 2023-07-01, packages: {mxnet: 1.9.1, numpy: 1.24.4}}
+      # Sockeye's builds, so they cost no download. With TF32 their numbers would leave the CPU's.
+      - {cuda: 11.0, packages: {mxnet: 1.8.0}, env: {NVIDIA_TF32_OVERRIDE: 0}}
+      - {cuda: 11.2, packages: {mxnet: 1.9.1}, env: {NVIDIA_TF32_OVERRIDE: 0}}
 
   sockeye-2.1:
     python: 3.7
@@ -30,6 +33,13 @@ stacks:
         as_of: 2022-06-01
         packages: {sockeye: 2.3.24, mxnet: 1.9.1}
         override: [mxnet]
+
+  sockeye-3:  # MXNet has no build for sm_90 or newer, and Sockeye has moved to torch
+    python: 3.12
+    cuda: 13.0
+    as_of: 2026-10-01
+    packages: {sockeye: 3.1.34, torch: 2.14.1}
+    override: [torch]
 
   smdebug:
     python: 3.7
@@ -56,7 +66,8 @@ stacks:
     as_of: 2022-05-19
     packages: {torch: 1.10.2, transformers: 4.17.0, setuptools: any}  # torch imports it undeclared
     include:
-      - {python: 3.10, cuda: 12.4, as_of: 2024-12-01, packages: {torch: 2.5.1}}  # suits an H100
+      - {python: 3.10, cuda: 12.4, as_of: 2024-12-01, packages: {torch: 2.5.1}}
+      - {python: 3.12, cuda: 13.0, as_of: 2026-10-01, packages: {torch: 2.14.1, transformers: any}}
 
   dinov2:
     python: 3.10
@@ -73,7 +84,10 @@ targets:
   2080ti-r470: {gpu: RTX 2080 Ti, driver: 470, runner: [self-hosted, rtx2080ti]}
   a100-r550: {gpu: A100, driver: 550, runner: [self-hosted, a100]}
   h100-r580: {gpu: H100, driver: 580, runner: [self-hosted, h100]}
+  # This host's card. A build that suits only some hosts is not downloaded by the others.
   here: {gpu: any}
+  here-cuda10: {gpu: "<=sm_75"}  # a newer card would compile its PTX for a quarter of an hour
+  here-cuda12: {gpu: any, driver: ">=525,<580"}  # too old for CUDA 13
 
 cases:
   mqcnn_nan:
@@ -81,7 +95,11 @@ cases:
     source: https://github.com/awslabs/gluonts/issues/1904
     run: cases/mqcnn_nan.py
     stacks: [gluonts]
-    targets: [cpu, v100-r470, t4-r535]
+    targets: [cpu, v100-r470, t4-r535, here, here-cuda10]
+    exclude:
+      - {target: v100-r470, cuda: ">=11"}
+      - {target: here, cuda: 10.1}
+      - {target: here-cuda10, mxnet: ">=1.8"}
     params: {hybridize: [true, false]}
     records: [loss, forecast]
     tolerance: {loss: 1e-4, forecast: 1e-2}
@@ -95,7 +113,18 @@ cases:
         note: MXNet uses numpy.bool, which NumPy 1.24 removed; no metadata forbids the pair.
       - when: {mxnet: "<1.8", gpu: any, hybridize: true}
         cause: nan
-        note: From the report, on a V100; not measured here.
+        note: >-
+          From the report, on a V100; not measured here. Other cards compile the same formula,
+          but no report shows it on them.
+      - &no-mxnet-kernels
+        when: {cuda: [11.0, 11.2], gpu: ["<sm_50", ">=sm_90"]}
+        cause: kernel-mismatch
+        note: MXNet's CUDA 11 builds have kernels for sm_50 to sm_8x, and no PTX. Not measured here.
+      - when: {cuda: 11.0, gpu: ">sm_80", hybridize: true}
+        cause: kernel-mismatch
+        note: &old-nvrtc >-
+          MXNet compiles fused operators for the card itself, which CUDA 11.0 does not know.
+          Seen in simulation; not measured here.
       - when: {mxnet: 1.9.1, gpu: any, hybridize: true}
         cause: unknown
         match: control dep not found in graph
@@ -104,14 +133,41 @@ cases:
           MXNet's GPU operator fusion is at fault, so MXNET_USE_FUSION=0 avoids it.
 
   sockeye_oom:
+    title: Sockeye's default model is reported not to fit three 11 GB GPUs; here, one GPU's share
+    source: https://github.com/apache/mxnet/issues/18662
+    run: cases/sockeye_oom.py
+    stacks: [sockeye-2.1, sockeye-2.3, sockeye-3]
+    targets: [cpu, here, here-cuda10]
+    exclude:
+      - {sacrebleu: 1.4.10}
+      - {sockeye: 2.3.24}
+      - {target: here, sockeye: "<3"}
+      - {target: here-cuda10, sockeye: ">=2.3"}
+      - {gpu: any, words: 1024}
+    params: {words: [4096, 1024]}
+    outputs: []  # MXNet draws its own weights, which differ between a CPU and a GPU
+    gpu_memory: 10.76GiB  # of the reporter's RTX 2080 Ti
+    timeout: 20m
+    pass_env: *openblas
+    expect:
+      - &old-driver
+        when: {cuda: 13.0, driver: "<580"}
+        cause: driver-mismatch
+        note: CUDA 13 needs driver 580. Not measured here.
+      - &old-card
+        when: {cuda: 13.0, gpu: "<sm_75"}
+        cause: kernel-mismatch
+        note: CUDA 13 starts at sm_75. Not measured here.
+
+  sockeye_oom_three_gpus:
     title: Sockeye's default model is reported not to fit three 11 GB GPUs; we do not reproduce it
     source: https://github.com/apache/mxnet/issues/18662
     run: cases/sockeye_oom.py
     stacks: [sockeye-2.1, sockeye-2.3]
-    targets: [cpu, 2080ti-r470, v100-r470]
+    targets: [2080ti-r470, v100-r470]
     exclude: [{sacrebleu: 1.4.10}, {sockeye: 2.3.24}]
-    params: {words: [4096, 1024]}
-    outputs: []  # MXNet draws its own weights, which differ between a CPU and a GPU
+    params: {words: [4096, 1024], cards: 3}
+    outputs: []
     gpus: 3
     timeout: 20m
     pass_env: *openblas
@@ -121,8 +177,8 @@ cases:
     source: https://github.com/apache/mxnet/issues/18662
     run: cases/sockeye_sacrebleu.py
     stacks: [sockeye-2.1, sockeye-2.3]
-    targets: [cpu, 2080ti-r470]
-    exclude: [{sockeye: 2.3.24}]
+    targets: [cpu, 2080ti-r470, here, here-cuda10]
+    exclude: [{sockeye: 2.3.24}, {target: here, cuda: 10.1}, {target: here-cuda10, cuda: 11.0}]
     outputs: []
     pass_env: *openblas
     expect:
@@ -134,6 +190,8 @@ cases:
         cause: dependency-conflict
         match: CHRF_ORDER
         note: Sockeye 2.1.7 reads sacrebleu.CHRF_ORDER, which 1.4.10 lacks.
+      - *no-mxnet-kernels
+      - {when: {cuda: 11.0, gpu: ">sm_80"}, cause: kernel-mismatch, note: *old-nvrtc}
 
   cu110_kernel_mismatch:
     title: mxnet-cu110 has no kernel image for the GPU
@@ -144,23 +202,22 @@ cases:
     records: [softmax]
     pass_env: *openblas
     expect:
-      - when: {cuda: 11.0, gpu: K80}
+      - when: {cuda: 11.0, gpu: sm_37}
         cause: kernel-mismatch
         note: From the report, on Colab, where only the K80 lacked a match; not measured here.
-      - when: {gpu: [sm_37, sm_90, sm_100, sm_120]}
-        cause: kernel-mismatch
-        note: From the wheel's architectures, and seen in simulation; not measured here.
+      - *no-mxnet-kernels
 
   sockeye_gpu_lock:
     title: Sockeye waits for a GPU lock that it holds itself
     source: https://github.com/awslabs/sockeye/issues/955
     run: cases/sockeye_gpu_lock.py
     stacks: [sockeye-2.3]
-    targets: [cpu, t4-r535]
+    targets: [cpu, t4-r535, here]
     params: {locking: [true, false]}
     timeout: 30s
     pass_env: *openblas
     expect:
+      - *no-mxnet-kernels
       - when: {locking: true, gpu: any}
         cause: hang
         match: acquire_gpus
@@ -175,34 +232,47 @@ cases:
     source: https://github.com/aws/deep-learning-containers/issues/1904
     run: cases/bert_oom.py
     stacks: [bert-cpu, bert]
-    targets: [cpu, t4-r535, a100-r550, h100-r580, here]
+    targets: [cpu, t4-r535, a100-r550, h100-r580, here, here-cuda12]
+    exclude: [{target: here, cuda: 12.4}, {target: here-cuda12, cuda: [10.2, 13.0]}]
     params: {batch: [12, 6]}
     records: [loss, output]
     reference: {stack: bert-cpu, target: cpu, pytorch: 1.10.2}
     tolerance: 1e-4
     pass_env: *openblas
     expect:
-      - when: {torch: 1.10.2, gpu: T4, batch: 12}
-        cause: gpu-oom
-        note: From the report, and seen in simulation; not measured here.
-      - when: {gpu: [T4, RTX 2080 Ti], batch: 12}
-        cause: gpu-oom
-        note: Seen in simulation on a T4; not measured here.
-      - when: {cuda: 10.2, gpu: [sm_80, sm_86, sm_89, sm_90, sm_100, sm_120]}
+      - *old-driver
+      - *old-card
+      - when: {cuda: 10.2, gpu: ">=sm_80"}
         cause: kernel-mismatch
         note: CUDA 10.2 ends at sm_75. Not from the report, and not measured here.
+      - when: {cuda: 12.4, gpu: ">=sm_100"}
+        cause: kernel-mismatch
+        note: CUDA 12.4 ends at sm_90. Not from the report, and not measured here.
+      - when: {torch: 1.10.2, batch: 12, gpu_memory: "<21GiB"}
+        cause: gpu-oom
+        note: From the report, on a T4, and seen in simulation; not measured here.
+      # Each bound is what the cell needs, by its own count or in simulation, with a CUDA context.
+      - &too-small
+        when: {torch: 1.10.2, batch: 6, gpu_memory: "<11.5GiB"}
+        cause: gpu-oom
+        note: From the memory that it needs, as counted or simulated; not measured here.
+      - {<<: *too-small, when: {torch: 2.5.1, batch: 12, gpu_memory: "<17GiB"}}
+      - {<<: *too-small, when: {torch: 2.5.1, batch: 6, gpu_memory: "<9GiB"}}
+      - {<<: *too-small, when: {torch: 2.14.1, batch: 12, gpu_memory: "<9GiB"}}
+      - {<<: *too-small, when: {torch: 2.14.1, batch: 6, gpu_memory: "<5GiB"}}
 
   debugger_no_data:
     title: Training completes, and the debugger has saved nothing
     source: https://github.com/aws/amazon-sagemaker-examples/issues/2746
     run: cases/debugger_no_data.py
     stacks: [smdebug]
-    targets: [cpu, v100-r470]
+    targets: [cpu, v100-r470, here]
     params: {api: [module, gluon]}
     records: [tensors_saved]
     timeout: 2m
     pass_env: *openblas
     expect:
+      - *no-mxnet-kernels
       - when: {api: module, gpu: any}
         cause: no-data
         note: From the report; measured here on a CPU only.

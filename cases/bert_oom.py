@@ -46,8 +46,8 @@ for loss, model, tokens in train(small, length=32):
     probe.record("output", model(tokens).last_hidden_state)
 
 if probe.device == "cuda":
-    for loss, _, _ in train(BertConfig(), length=512):
-        print("bert-base loss", loss.item())
+    for _ in train(BertConfig(), length=512):
+        torch.cuda.synchronize()
 else:
     base = BertModel(BertConfig()).train()
     probe.count_gpu_bytes(
