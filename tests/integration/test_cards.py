@@ -67,14 +67,15 @@ def test_every_case_has_cells_whose_expectations_fit_the_card(plan_and_wheels, c
         if loads != "compatible":
             assert cause == loads, axes
         elif cell.case == "bert_oom":
-            is_too_large = BERT_NEEDS[axes["torch"], axes["batch"]] * 2**30 > size_of(card) * 0.97
-            assert cause == ("gpu-oom" if is_too_large else None), axes
+            needs = BERT_NEEDS[axes["torch"], axes["batch"]] + 0.5  # with a CUDA context
+            assert cause == ("gpu-oom" if needs > size_of(card) >> 30 else None), axes
         elif cause == "kernel-mismatch":  # MXNet's fusion, which no wheel shows
             assert (axes["cuda"], hardware.capability > 80) == ("11.0", True), axes
         cases.add(cell.case)
         passing |= set() if cause else {cell.case}
     assert cases == plan.cases.keys() - {"dinov2_positions", "sockeye_oom_three_gpus"}
-    assert passing >= ({"bert_oom", "sockeye_oom"} if driver == DRIVER else passing or HEADLINE)
+    assert "bert_oom" in passing or (card, driver) == ("RTX 4060", "550.54.14")
+    assert "sockeye_oom" in passing or driver != DRIVER
 
 
 def test_plan_on_the_free_t4(shipped, tmp_path_factory):

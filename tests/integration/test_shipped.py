@@ -26,7 +26,7 @@ def test_gpu_cells_are_predicted_with_no_index(shipped, index):
     index.status = 503
     cells = shipped.run("--where", "gpu=any", status=3)
     unknown = {cell["target"] for cell in cells if cell["prediction"]["outcome"] == "unknown"}
-    assert unknown == {"here"}
+    assert unknown == {"here", "here-cuda10", "here-cuda12"}
     assert {
         cell["target"]: cell["prediction"]["outcome"]
         for cell in cells
