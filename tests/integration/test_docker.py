@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import docker
 import psutil
@@ -13,6 +15,7 @@ from repromatrix.backends.base import Launch
 from repromatrix.backends.docker.engine import OWNER_LABEL, Engine, create_container, gpu_request
 from repromatrix.errors import HarnessError
 from support import images
+from support.engines import running_podman
 from support.gpu_host import ALLOCATE, T4
 from support.project import outcome, wait_until
 
@@ -169,3 +172,23 @@ def test_auto_passes_over_an_engine_that_gives_no_gpu(project, engine, gpu_host)
     project.matrix("untrusted: true\n", PYTHON, "cases: {c: {run: c.py}}")
     cpu, gpu = project.run(status=3)
     assert (cpu["observed"]["backend"], gpu["status"]) == ("docker", "error")
+
+
+@pytest.mark.docker
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to run Podman in namespaces")
+def test_podman_without_catatonit_says_what_to_install(project, engine, registry, unshare):
+    hide = 'mount -t tmpfs none /usr/libexec; mount --bind /dev/null "$(command -v catatonit)"'
+    without = [*unshare, "sh", "-c", f'{hide}; exec "$@"', "sh", *unshare]
+    project.matrix(PYTHON, "cases: {c: {run: [-c, pass]}}")
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        running_podman(Path(folder), without, registry) as podman,
+    ):
+        list(podman.load_image(engine.get_image(os.environ["REPROMATRIX_BASE_IMAGE"])))
+        project.env["DOCKER_HOST"] = podman.address
+        advice = "Install the package catatonit"
+        assert advice in project.run("--backend", "docker", status=3)[0]["evidence"]
+        assert advice in project.cli("run").stderr
+        (finding,) = (f for f in project.json("doctor")["findings"] if advice in f["detail"])
+        assert "BASE_IMAGE" not in str(finding["fix"])

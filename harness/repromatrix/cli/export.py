@@ -1,6 +1,7 @@
 """`export`: write a cell, or its environment, for someone who lacks repromatrix."""
 
 import contextlib
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -19,12 +20,15 @@ from repromatrix.cli.options import (
     ResultsOption,
     open_store,
 )
-from repromatrix.disk.files import write_durably
+from repromatrix.disk.files import write_durably, writing_durably
 from repromatrix.environments.build import built_prefix
-from repromatrix.environments.export import PREFIX, CaseLayer, Export, cut_notice
+from repromatrix.environments.contents import IMAGE_PREFIX
+from repromatrix.environments.export import CaseLayer, Export, cut_notice
+from repromatrix.environments.image import split_name
 from repromatrix.environments.provider import environment_spec, open_matrix, stored_lock
 from repromatrix.environments.request import requests_of
-from repromatrix.errors import UsageError
+from repromatrix.errors import HarnessError, UsageError
+from repromatrix.incell.repromatrix_standalone import CASE
 from repromatrix.matrix.where import named_cell
 from repromatrix.model import Variant
 from repromatrix.run.sandbox import backend_for_cells
@@ -34,23 +38,34 @@ from repromatrix.util.progress import Progress
 from repromatrix.util.text import count, list_some
 from repromatrix.util.units import format_size
 
+_PYTHON = f"{IMAGE_PREFIX}/bin/python"
+
 
 def command(
     cell_id: Annotated[
         str, typer.Argument(metavar="CELL", help="A cell's id, or the start of it.")
     ],
     form: Annotated[
-        Literal["requirements", "conda", "dockerfile"],
+        Literal["requirements", "conda", "dockerfile", "image"],
         typer.Option("--format", help="What to write. A Dockerfile or an image runs the cell."),
     ] = "requirements",
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="PATH", help="Write to this file.")
     ] = None,
+    tag: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The image's name, as in my-bug:1.")
+    ] = None,
+    push: Annotated[
+        bool, typer.Option("--push", help="Send the image to the registry in its name.")
+    ] = False,
     file: MatrixOption = DEFAULT_MATRIX,
     results: ResultsOption = None,
     backend: BackendOption = DEFAULT_BACKEND,
 ) -> None:
     """Write a cell as an image or a Dockerfile, or its environment for pip or conda."""
+    if form != "image" and (tag or push):
+        raise UsageError("--tag and --push are for an image. Add --format image.")
+    name = _image_name(tag) if form == "image" else None
     matrix, lock = open_matrix(file)
     cell = named_cell(matrix, cell_id)
     variant = matrix.plan.variants[cell.variant]
@@ -73,7 +88,10 @@ def command(
             docker = Backends(reaper)["docker"]
             specs = SpecFactory(matrix, [cell], open_store(file, results).root)
             spec = specs.make(cell, environment, docker.name)
-            text = _dockerfile(spec, docker, output, progress)
+            if name:
+                text = _send_image(spec, docker, name, output, push, progress)
+            else:
+                text = _dockerfile(spec, docker, output, progress)
         else:
             assert environment
             export = Export(environment.request, environment.locked, variant.env)
@@ -83,10 +101,16 @@ def command(
             print(f"{notice} --format conda has them.", file=sys.stderr)
     if cut := cut_notice(text):
         print(cut, file=sys.stderr)
-    if output:
+    if output and not name:
         write_durably(output, text.encode())
     else:
         print(text, end="")
+
+
+def _image_name(tag: str | None) -> str:
+    if not tag or "@" in tag:
+        raise UsageError("An image needs a name, with no digest or login. Add --tag my-bug.")
+    return ":".join(split_name(tag))
 
 
 def _require_exportable(cell_id: str, variant: Variant, runs_cell: bool) -> None:
@@ -99,12 +123,43 @@ def _require_exportable(cell_id: str, variant: Variant, runs_cell: bool) -> None
     )
 
 
+def _send_image(
+    spec: CellSpec, docker: Backend, name: str, output: Path | None, push: bool, progress: Progress
+) -> str:
+    """Return the commands that run it."""
+    if spec.environment and not (output or push):
+        try:
+            docker.require_ready()
+        except HarnessError as error:
+            raise HarnessError(f"{error}\nWith -o FILE or --push, no engine is needed.") from None
+    with (
+        progress.task(name, f"making {name}"),
+        docker.image_of(spec.environment or spec.variant.image or "") as image,
+    ):
+        python = _PYTHON
+        if not spec.environment:
+            python = docker.existing(spec.variant, spec.files.folder).python
+        layer = case_layer(spec, python, image.variables, output)
+        _describe(layer, progress)
+        image = image.with_files(layer.files())
+        image = image.with_settings(layer.variables, Cmd=layer.command, WorkingDir=CASE, Labels={})
+        if output:
+            with writing_durably(output) as file:
+                file.writelines(image.archive(name))
+        if push:
+            docker.push_image(image, name)
+        if not (output or push):
+            docker.load_image(image, name)
+    load = f"docker load -i {shlex.quote(str(output))}\n" if output else ""
+    return f"{load}{docker_run(spec, name)}\n"
+
+
 def _dockerfile(spec: CellSpec, docker: Backend, output: Path | None, progress: Progress) -> str:
     with contextlib.ExitStack() as held:
         if environment := spec.environment:
             export = Export(environment.request, environment.locked, {})
-            stages = export.dockerfile(base_image())
-            python, variables = f"{PREFIX}/bin/python", export.image_variables() | {"PATH": "$PATH"}
+            stages = export.dockerfile(base_image(environment.bases))
+            python, variables = _PYTHON, export.image_variables() | {"PATH": "$PATH"}
             if may_shadow_packages(spec):
                 with progress.task(spec.cell_id, f"preparing {environment.request.title}"):
                     held.enter_context(built_prefix(environment))
@@ -129,7 +184,9 @@ def _describe(layer: CaseLayer, progress: Progress) -> None:
         if (layer.folder / name).is_file():
             sizes[name] = (layer.folder / name).stat().st_size
     if largest := sorted(sizes, key=sizes.__getitem__, reverse=True):
-        amount = f"{count(len(sizes), 'file')} ({format_size(sum(sizes.values()))})"
-        progress.say(f"The image gets {amount} from the matrix folder: {list_some(largest)}.")
+        files = count(len(sizes), "file")
+        if (size := sum(sizes.values())) > 1 << 20:
+            files += f" ({format_size(size)})"
+        progress.say(f"The image gets {files} from the matrix folder: {list_some(largest)}.")
     for notice in layer.notices:
         progress.say(notice)

@@ -16,7 +16,13 @@ import yaml
 from more_itertools import constrained_batches, sliced
 
 from repromatrix.environments import conda
-from repromatrix.environments.contents import CUDA_LINKS, SHARED_LIBRARY, variables_for
+from repromatrix.environments.contents import (
+    CUDA_LINKS,
+    IMAGE_COMPILERS,
+    IMAGE_PREFIX,
+    SHARED_LIBRARY,
+    variables_for,
+)
 from repromatrix.environments.lock import CondaPackage, LockedEnvironment
 from repromatrix.environments.request import PRE, EnvironmentRequest
 from repromatrix.errors import UsageError
@@ -25,7 +31,6 @@ from repromatrix.packages.frameworks import plain_name
 from repromatrix.util.credentials import CUT, without_credentials
 from repromatrix.util.text import list_some
 
-PREFIX, _COMPILERS = Path("/opt/env"), Path("/opt/compilers")
 _LONGEST_STEP = 60_000  # bytes, since Linux limits the length of one argument
 
 
@@ -139,21 +144,22 @@ class Export:
                 )
             lines.append(f"COPY {json.dumps([path, path])}")
         lines += self._pip_steps()
-        lines.append(f"RUN python -m compileall -qq -j0 {PREFIX}/lib; rm -rf /opt/*/conda-meta")
+        lines.append(f"RUN python -m compileall -qq -j0 {IMAGE_PREFIX}/lib || true")
+        lines.append("RUN rm -rf /opt/*/conda-meta")
         lines += ["", "FROM ${BASE} AS environment"]
-        for prefix in (PREFIX, _COMPILERS) if self.locked.compilers else (PREFIX,):
+        for prefix in (IMAGE_PREFIX, IMAGE_COMPILERS) if self.locked.compilers else (IMAGE_PREFIX,):
             lines.append(f"COPY --from=build {prefix} {prefix}")
         return self._file([], lines + settings)
 
     def image_variables(self) -> dict[str, str]:
         path, toolkit = "$PATH", None
         if self.locked.compilers:
-            path += f":{_COMPILERS}/bin"
+            path += f":{IMAGE_COMPILERS}/bin"
         if self.locked.cuda_libraries:
-            toolkit = PREFIX
+            toolkit = IMAGE_PREFIX
             if "cuda-cudart-dev" in self.locked.versions():  # which puts headers in `targets`
                 toolkit /= f"targets/{self.request.machine.replace('aarch64', 'sbsa')}-linux"
-        return variables_for(PREFIX, path, toolkit)
+        return variables_for(IMAGE_PREFIX, path, toolkit)
 
     def _conda_steps(self) -> Iterator[str]:
         """Give the image what a cell has: the prefix and the locked compilers."""
@@ -163,9 +169,9 @@ class Export:
         yield f"RUN apt-get update && apt-get install -y --no-install-recommends {tools}"
         yield f"ADD {_public_url(conda.installer_url())} /tmp/micromamba.tar.bz2"
         yield "RUN tar -xjf /tmp/micromamba.tar.bz2 -C /usr/local bin/micromamba"
-        yield from _create(PREFIX, locked.conda)
+        yield from _create(IMAGE_PREFIX, locked.conda)
         if locked.compilers:
-            yield from _create(_COMPILERS, locked.compilers)
+            yield from _create(IMAGE_COMPILERS, locked.compilers)
         if locked.cuda_libraries:
             yield _link_libraries(locked.cuda_libraries)
 
@@ -175,7 +181,7 @@ class Export:
         yield from _write_file(lines, "/tmp/requirements.txt")
         channel = shlex.quote(without_credentials(conda.channel_url()))
         yield f"RUN micromamba create -y -p /opt/uv -c {channel} uv && micromamba clean -ay"
-        step = f"RUN /opt/uv/bin/uv pip install --python {PREFIX} -r /tmp/requirements.txt"
+        step = f"RUN /opt/uv/bin/uv pip install --python {IMAGE_PREFIX} -r /tmp/requirements.txt"
         step += " --no-deps --no-cache --system-certs --index-strategy=unsafe-best-match"
         if self.request.as_of:  # for the tools that build what has no wheel
             step += f" --exclude-newer={self.request.as_of}T23:59:59Z"
@@ -244,8 +250,9 @@ def _link_libraries(packages: Sequence[CondaPackage]) -> str:
     """Return the step that does what `contents.link_cuda_libraries` does for a cell."""
     records = shlex.join(f"conda-meta/{p.name}-{p.version}-{p.build}.json" for p in packages)
     return (
-        f"RUN cd {PREFIX} && mkdir {CUDA_LINKS} && grep -ho '\"{SHARED_LIBRARY}\"' {records} \\\n"
-        f"    | sort -u | xargs -I@ ln -s {PREFIX}/@ {CUDA_LINKS}"
+        f"RUN cd {IMAGE_PREFIX} && mkdir {CUDA_LINKS} \\\n"
+        f"    && grep -ho '\"{SHARED_LIBRARY}\"' {records} \\\n"
+        f"    | sort -u | xargs -I@ ln -s {IMAGE_PREFIX}/@ {CUDA_LINKS}"
     )
 
 

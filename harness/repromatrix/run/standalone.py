@@ -14,8 +14,8 @@ from pathlib import Path
 
 from repromatrix.causes.classify import EXIT_HANDLER
 from repromatrix.disk.project_files import is_private, is_tool_folder
-from repromatrix.environments.contents import IMAGE_PREFIX
-from repromatrix.environments.export import PREFIX, CaseLayer, cut_notice
+from repromatrix.environments.contents import IMAGE_PREFIX, files_from_uv
+from repromatrix.environments.export import CaseLayer, cut_notice
 from repromatrix.environments.request import describe
 from repromatrix.errors import UsageError
 from repromatrix.incell.repromatrix_standalone import CASE, SCRATCH
@@ -24,7 +24,7 @@ from repromatrix.run.launch import Software, lay_out, own_programs, write_incell
 from repromatrix.run.outcome import RAN_NO_TESTS
 from repromatrix.run.snapshot import COPY_BYTES, walk
 from repromatrix.run.spec import CellSpec, resolve_mounts
-from repromatrix.util.credentials import without_credentials
+from repromatrix.util.credentials import identity_of, without_credentials
 from repromatrix.util.text import list_some
 
 _OURS, _SCRIPTS = "/repromatrix", "/scripts"
@@ -81,8 +81,7 @@ class _Exporter:
         self._mounts = _mount_places(spec)
         self._places = {str(self._incell): _OURS, str(self._scratch): SCRATCH}
         self._places |= {str(self._folder): CASE} | self._mounts
-        if spec.environment:
-            self._places[str(spec.environment.prefix)] = str(PREFIX)
+        self._places[str(IMAGE_PREFIX)] = str(IMAGE_PREFIX)
         self._names: list[str] = []
         self._links: dict[str, str] = {}
         self._with_secrets: list[str] = []
@@ -95,16 +94,7 @@ class _Exporter:
         for path in sorted((self._scratch / "work").iterdir()):
             self._add(path.name, path)
         files = self._outside_files(scripts)
-        for word in spec.case.command:
-            name = os.path.normpath(word.partition("::")[0])
-            if name in self._with_secrets or self._has_secret(word):
-                raise UsageError(
-                    f"{self._redact(name)} holds a token, a password or a value of 'pass_env', "
-                    "so it is not exported. Take that out, or unset a variable that is no secret."
-                )
-        for name, param in spec.params.items():
-            if self._has_secret(param.text):
-                raise UsageError(f"The param {name} holds a secret. Give it through 'pass_env'.")
+        self._require_no_secret()
 
         # The image holds those that also serve in a shell, where they can be seen and changed.
         public = {"REPROMATRIX_TIMEOUT": f"{spec.case.timeout:g}"}
@@ -144,14 +134,8 @@ class _Exporter:
                 "NVIDIA_VISIBLE_DEVICES": "all",
             }
             own.setdefault("NVIDIA_DRIVER_CAPABILITIES", "compute,utility")
-        software = Software(
-            python,
-            own,
-            self._incell,
-            gpus,
-            IMAGE_PREFIX,
-            environment.prefix if environment else None,
-        )
+        records = spec.environment.prefix if spec.environment else None
+        software = Software(python, own, self._incell, gpus, IMAGE_PREFIX, records)
         command, variables, scripts = lay_out(spec, software, self._scratch)
         return command, variables | dict.fromkeys(("USER", "LOGNAME"), "user"), scripts
 
@@ -190,6 +174,32 @@ class _Exporter:
                 else:
                     files[self._in_image(name)] = Path(name).read_bytes()
         return files
+
+    def _require_no_secret(self) -> None:
+        """Look at all that cannot be left out."""
+        spec, found = self._spec, []
+        for word in spec.case.command:
+            name = os.path.normpath(word.partition("::")[0])
+            if name in self._with_secrets or self._has_secret(word):
+                found.append(self._redact(word))
+        for name, param in spec.params.items():
+            if self._has_secret(param.text):
+                found.append(f"The param {name}")
+        if (built := spec.environment) and built.request.projects():
+            from_indexes = {package.name for package in built.locked.packages}
+            for package, paths in files_from_uv(built.prefix).items():
+                if package not in from_indexes:
+                    found += filter(self._installs_secret, paths)
+        if found:
+            raise UsageError(
+                f"{found[0]} holds a token, a password or a value of 'pass_env', so the cell is "
+                "not exported. Take that out, or unset a variable that is no secret."
+            )
+
+    def _installs_secret(self, path: str) -> bool:
+        assert self._spec.environment
+        text = (self._spec.environment.prefix / path).read_text("utf-8", "replace")
+        return self._has_secret(identity_of(text))  # libraries show made-up logins in their help
 
     def _in_image(self, text: str) -> str:
         paths = "|".join(map(re.escape, sorted(self._places, key=len, reverse=True)))
