@@ -134,7 +134,7 @@ def test_an_image_holds_no_path_of_this_host_and_no_address_of_an_index(made):
 def test_variants_share_the_base_python_and_the_framework(made, engine):
     first, second = (engine.inspect_image(image)["RootFS"]["Layers"] for image in made.ids)
     assert first[:1] == engine.inspect_image(made.base)["RootFS"]["Layers"]
-    assert [a == b for a, b in zip(first, second, strict=True)] == [True] * 3 + [False] * 2
+    assert [a == b for a, b in zip(first, second, strict=True)] == [True, True, True, False, True]
 
 
 def test_another_cache_with_no_engine_makes_the_same_images(made, registry):

@@ -72,7 +72,9 @@ class Remote:
 
     def _read(self, kind: str, reference: str, **options: Any) -> bytes:
         with self._errors("read"):
-            data = self._request("GET", f"{kind}/{reference}", **options).content
+            answer = self._request("GET", f"{kind}/{reference}", **options)
+            answer.json()  # a portal's page must not be locked as a base
+        data = answer.content
         if reference.startswith("sha256:") and digest_of(data) != reference:
             raise HarnessError(f"{self._host} gave something other than {reference}.")
         return data
@@ -101,7 +103,10 @@ class Remote:
         return digest, size
 
     def _has(self, digest: str) -> bool:
-        return self._request("HEAD", f"blobs/{digest}", may_be_absent=True).ok
+        try:
+            return self._request("HEAD", f"blobs/{digest}").ok
+        except requests.HTTPError:  # some refuse to be asked about a repository that is new
+            return False
 
     def _upload(self, blocks: Iterator[bytes]) -> tuple[str, int]:
         sha, sizes = hashlib.sha256(), []
@@ -119,9 +124,7 @@ class Remote:
         self._request("PUT", answer.headers["Location"], params={"digest": digest})
         return digest, sum(sizes)
 
-    def _request(
-        self, method: str, path: str, *, may_be_absent: bool = False, **options: Any
-    ) -> requests.Response:
+    def _request(self, method: str, path: str, **options: Any) -> requests.Response:
         try:
             answer = self._send(method, path, **options)
         except requests.exceptions.SSLError:
@@ -133,8 +136,7 @@ class Remote:
         if answer.status_code == 401 and method != "PATCH":  # whose stream is spent
             self._log_in(answer.headers.get("WWW-Authenticate", ""))
             answer = self._send(method, path, **options)
-        if not (may_be_absent and answer.status_code == 404):
-            answer.raise_for_status()
+        answer.raise_for_status()
         return answer
 
     def _send(self, method: str, path: str, **options: Any) -> requests.Response:
@@ -146,6 +148,8 @@ class Remote:
                 request.headers["Authorization"] = self._authorization
             return request
 
+        if _LOOPBACK.fullmatch(urlsplit(url).netloc):
+            options["proxies"] = {"no_proxy": urlsplit(url).hostname}
         return requests.request(method, url, auth=authorize, timeout=5 * DEADLINE, **options)
 
     def _log_in(self, challenge: str) -> None:
