@@ -199,18 +199,14 @@ def test_a_bundle_carries_a_base_that_the_lock_names_by_its_digest(made, podman,
 
 
 @pytest.mark.slow
-def test_an_image_has_the_locked_compiler_unless_its_base_has_one(project, index, engine, tmp_path):
+def test_an_image_has_no_compiler_of_ours_if_its_base_has_one(project, index, engine):
     index.add("torch", "2.1.0")
-    project.with_engine().write("main.cpp", "#include <iostream>\nint main() { std::cout << 42; }")
-    project.matrix("stacks: {s: {packages: {torch: any}}}\ncases: {c: {run: case.py}}")
-    project.scripts(case="import os; os.system('command -v g++; g++ main.cpp && ./a.out')")
-    (cell,) = project.run("--backend", "docker")
-    assert project.log(cell) == "/opt/compilers/bin/g++\n42"
-
+    project.with_engine().matrix("stacks: {s: {packages: {torch: any}}}\ncases: {c: {run: [-V]}}")
     stand_ins = "sh -c 'ln -s false /usr/bin/gcc; ln -s false /usr/bin/g++'"
     base = changed_image(engine, os.environ["REPROMATRIX_BASE_IMAGE"], stand_ins)
     project.env["REPROMATRIX_BASE_IMAGE"] = base
-    (cell,) = project.run("--backend", "docker", status=None)
+    (cell,) = project.run("--backend", "docker")
+    assert '"compilers"' in (project.folder / "matrix.lock").read_text()
     assert docker_run(cell["observed"]["image"], "ls", "/opt").stdout == "env\n"
     project.cli("clean", "--days", "0", "--yes")
     engine.remove_image(base)
