@@ -24,7 +24,7 @@ from docker.utils.socket import STDERR, frames_iter
 from repromatrix.backends.base import Launch, Write
 from repromatrix.backends.processes import ProcessTree, is_running
 from repromatrix.environments.bundle import current_bundle
-from repromatrix.environments.image import read_blocks
+from repromatrix.environments.image import read_blocks, split_name
 from repromatrix.errors import HarnessError, UnavailableError
 from repromatrix.hardware.limits import usable_memory
 from repromatrix.incell.sitecustomize import STACK_SIGNAL
@@ -139,7 +139,7 @@ def fetch_image(api: docker.APIClient, name: str) -> dict[str, Any]:
             return dict(api.inspect_image(name))
         loaded = load(api, name, read_blocks(bundle.unpacked(bundle.contents.images[name], name)))
         if alias != name:
-            api.tag(loaded, alias)
+            api.tag(loaded, *split_name(alias))
         return dict(api.inspect_image(alias))
 
 

@@ -22,7 +22,7 @@ from repromatrix.backends.docker.remote import Remote
 from repromatrix.disk.filelock import wait_for_lock
 from repromatrix.disk.files import cache_dir, digest, remove_tree
 from repromatrix.environments import cache
-from repromatrix.environments.image import Image, Layer, variables_in
+from repromatrix.environments.image import Image, Layer, split_name, variables_in
 from repromatrix.errors import HarnessError, UnavailableError
 
 Inspected = dict[str, Any]  # what an engine says of an image
@@ -138,7 +138,7 @@ def pull_as_own(engine: Engine, name: str, tag: str) -> None:
     except UnavailableError as error:
         raise HarnessError(f"{error} Run `repromatrix build --push` with this lock.") from None
     with engine_errors(f"tag {name}"):
-        engine.api.tag(name, own_name(tag))
+        engine.api.tag(name, *split_name(own_name(tag)))
         if not was_there:
             with contextlib.suppress(docker.errors.APIError):  # another run has done so
                 engine.api.remove_image(name)
