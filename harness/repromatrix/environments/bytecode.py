@@ -29,6 +29,7 @@ def compile_all(base: Path, folder: Path) -> None:
     The standard library too, since much of the bytecode that conda-forge ships is stale.
     The bytecode serves any prefix, since Python corrects the file names in it as it imports.
     """
+    folder = folder.resolve()  # as its site-packages is
     script = (resources.files("repromatrix.incell") / "compile_python.py").read_text("utf-8")
     command = [f"{base}/bin/python", "-s", "-S", "-B", "-W", "ignore", "-c", script]
     command += [str(folder), str(contents.IMAGE_PREFIX)]

@@ -85,7 +85,7 @@ def files_from_uv(prefix: Path) -> dict[str, list[str]]:
     files = {}
     for name, folder in _metadata_folders(prefix).items():
         if (PathDistribution(folder).read_text("INSTALLER") or "").strip() == "uv":
-            site = folder.parent.relative_to(prefix)
+            site = folder.parent.relative_to(prefix.resolve())
             files[name] = [os.path.normpath(f"{site}/{path}") for path in recorded(folder)]
     return files
 
