@@ -5,11 +5,14 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
+import yaml
 
 from repromatrix.environments import conda
 from support.act import FORGE, GitHub
+from support.framework_index import add_frameworks
 from support.gpu_host import A100, ALLOCATE, T4
 from support.project import HERE, REPOSITORY
 
@@ -65,6 +68,9 @@ def test_a_pull_request_and_two_nights_of_which_one_lacks_a_runner(
     no_gpu = dict(project.env)
     gpu_host(T4, A100)
     host = dict(project.env)
+    theirs = ["-f", "my checks/gpu.yaml", "--results", tmp_path / "ada"]
+    project.run(*theirs)
+    project.cli("share", *theirs, "--by", "Ada", "-o", "my checks/results/shared/ada.json")
     project.env["PYTHONPATH"] = str(tmp_path / "installed")
     project.cli("init", "--ci", "github", "-f", "my checks/gpu.yaml")
     github.push(project.folder, "user/lib")
@@ -76,6 +82,7 @@ def test_a_pull_request_and_two_nights_of_which_one_lacks_a_runner(
     first = github.run(unshare, "user/lib", "schedule", host)
     assert list(first.jobs.values()) == ["success"] * 5
     assert published(first)["a100"]["divergence"]["verdict"] == "within"
+    assert published(first, shared_by="Ada")["t4"]["status"] == "pass"
 
     project.write("my checks/drift.py", ALLOCATE, DRIFT.replace("1.0001", "1.1"))
     github.push(project.folder, "user/lib")
@@ -93,9 +100,26 @@ def test_a_pull_request_and_two_nights_of_which_one_lacks_a_runner(
     assert github.git(forge, "rev-list", "--count", branch) == "1\n"
 
 
-def published(night):
+def published(night, shared_by=None):
     cells = json.loads((night.site / "index.json").read_text())["cells"]
-    return {cell["target"]: cell for cell in cells}
+    return {cell["target"]: cell for cell in cells if cell["shared_by"] == shared_by}
+
+
+def test_our_nightly_puts_the_check_page_beside_the_table(project, index, tmp_path):
+    nightly = yaml.safe_load((REPOSITORY / ".github/workflows/repromatrix-nightly.yml").read_text())
+    scripts = [step.get("run", "") for step in nightly["jobs"]["publish"]["steps"]]
+    project.scripts(drift="")
+    project.matrix(HERE, TARGETS, CASES)
+    project.run("--run-id", "night")
+    env = os.environ | project.env | add_frameworks(index)
+    env |= {"MATRIX": "matrix.yaml", "RUN_ID": "night", "TARGETS": '[{"name": "cpu"}]'}
+    env |= {"RUNNER_TEMP": tmp_path, "GITHUB_STEP_SUMMARY": tmp_path / "summary"}
+    env["PATH"] = f"{os.path.dirname(sys.executable)}:{env['PATH']}"
+    for script in scripts:
+        if "--format html" in script:
+            subprocess.run(["bash", "-ec", script], cwd=project.folder, env=env, check=True)
+    assert "pip install torch==2.12.0" in (tmp_path / "site/check.html").read_text("utf-8")
+    assert 'href="./check.html"' in (tmp_path / "site/index.html").read_text("utf-8")
 
 
 @pytest.fixture
