@@ -68,6 +68,8 @@ def write_workflows(file: Path, install_from: str | None) -> list[str]:
         write_durably(path, (_heading(body) + body).encode())
 
     remarks = [f"Wrote {paths['check']} and {paths['nightly']}.", f"They install `{source}`."]
+    if "://" in source:
+        remarks.append("If that address needs a login, commit a wheel and give --install-from.")
     remarks += _target_remarks(targets)
     for path in (file, lock.path):
         if git_output(repository, "check-ignore", str(path.resolve())):
@@ -106,7 +108,10 @@ def _targets_with_cells(matrix: Matrix) -> list[Target]:
 
 def _target_remarks(targets: list[Target]) -> Iterator[str]:
     if all(target.gpu for target in targets):
-        yield "No target is a CPU, so a pull request is checked on simulated cards."
+        yield (
+            "No target is a CPU, so a pull request is checked on simulated cards. That needs a "
+            "target that names its card."
+        )
     for target in targets:
         if target.gpu and not target.runner:
             yield f"The nightly leaves out the target {target.name}, until it has a `runner`."
