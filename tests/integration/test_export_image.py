@@ -11,7 +11,7 @@ from support import images
 from support.caches import common_cache
 from support.engines import LOGIN
 from support.gpu_host import A100, ALLOCATE
-from support.project import Project, outcome
+from support.project import Project
 
 pytestmark = pytest.mark.docker
 PYTHON = "stacks: {s: {python: 3.11}}\n"
@@ -211,18 +211,21 @@ def test_refusals(project, options, said):
 
 @pytest.mark.slow
 def test_the_shipped_failure_shows_under_docker_and_under_podman(shipped, registry, podman):
-    cells = shipped.run(
-        "--where", "case=sockeye_sacrebleu", "--where", "gpu=none", "--backend", "local"
-    )
-    failing = next(cell["id"] for cell in cells if outcome(cell) != "pass")
+    cells = shipped.run("--where", "case=sockeye_sacrebleu", "--backend", "local")
+    failing = next(cell["id"] for cell in cells if cell["status"] == "fail")
     export(shipped, failing)
-    done = docker_run()
+    done = subprocess.run(["docker", "run", "--rm", TAG], capture_output=True, text=True)
     assert (done.returncode, "CHRF_ORDER" in done.stderr) == (1, True), done.stderr
 
     name = f"{registry.host}/bug:1"
     shipped.env |= registry.env
-    shipped.cli("export", failing, "--format", "image", "--tag", name, "--push")
+    shipped.cli("export", failing, "--format", "image", "--tag", name, "--push", "-o", "a.tar")
+    with open(shipped.folder / "a.tar", "rb") as archive:
+        list(podman.load_image(archive))
+    loaded = podman.inspect_image(name)["Id"]
+    podman.remove_image(name)
     podman.pull(name, auth_config=dict(zip(("username", "password"), LOGIN, strict=True)))
+    assert podman.inspect_image(name)["Id"] == loaded
     settings = podman.create_host_config(network_mode="none")
     container = podman.create_container(name, user="12345", host_config=settings)
     podman.start(container)

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import shlex
 import shutil
 import signal
 import struct
@@ -52,6 +53,7 @@ class Cell:
         self.work, self.output = Path(scratch, "work"), Path(scratch, "output")
         for name in ("work", "output", "home", "tmp"):
             os.mkdir(f"{scratch}/{name}")
+        self.timeout = float(os.environ["REPROMATRIX_TIMEOUT"])
         self.tails = {"stdout": b"", "stderr": b""}
 
     def lay_out(self) -> None:
@@ -112,8 +114,8 @@ class Cell:
             self.tails[stream] = self.tails[stream][-(1 << 16) :] + chunk
 
     def _wait(self, child: int) -> int:
-        timeout, started = float(os.environ["REPROMATRIX_TIMEOUT"]), time.monotonic()
-        while time.monotonic() < started + timeout:
+        give_up = time.monotonic() + self.timeout
+        while time.monotonic() < give_up:
             pid, status = os.waitpid(-1, os.WNOHANG)  # as process 1, we inherit its orphans
             if pid == child:
                 return status
@@ -129,7 +131,7 @@ class Cell:
         for path in stacks:
             sys.stderr.write(self._read(path.name))
         longer = "For a longer wait, add -e REPROMATRIX_TIMEOUT=SECONDS"
-        end(TIMED_OUT, f"fail: still running after {timeout:g} s. {longer}")
+        end(TIMED_OUT, f"fail: still running after {self.timeout:g} s. {longer}")
 
     def _read(self, name: str) -> str:
         path = self.output / name
@@ -221,8 +223,10 @@ def main() -> None:
         cell.lay_out()
         if cell.spec["gpus"]:
             cell.take_gpus()
-    except OSError as error:
+    except (OSError, ValueError) as error:
         end(COULD_NOT_START, f"error: the cell did not start: {error}")
+    say(f"params: {cell.variables['REPROMATRIX_PARAMS']}")
+    say(f"$ {' '.join(map(shlex.quote, sys.argv[1:]))}")
     status = cell.run(sys.argv[1:])
     try:
         problem = cell.show_records()

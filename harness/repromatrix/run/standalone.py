@@ -223,8 +223,6 @@ class _Exporter:
     def _description(self, variables: Mapping[str, str], notices: list[str]) -> bytes:
         spec, case, target = self._spec, self._spec.case, self._spec.target
         about = [f"{spec.cell_id}: {describe(spec.variant)}"]
-        for name, param in spec.params.items():
-            about[0] += f", {name}={self._in_image(param.text)}"
         if target.gpu:
             about.append(f"Its target: GPU {target.gpu}, driver {target.driver or 'any'}")
         description = {
