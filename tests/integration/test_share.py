@@ -115,6 +115,7 @@ def test_the_notebook_installs_repromatrix_from_our_own_repository(project, send
     output, status = execute_notebook(sender, REPOSITORY=str(project.folder), NAME="ada")
     assert status == 0, output
     project.write("results/shared/ada.json", (sender.folder / "ada.json").read_text())
+    project.env["CUDA_VISIBLE_DEVICES"] = ""
     assert [cell["stale"] for cell in project.run() if cell["shared_by"]] == [None] * 3
 
 
