@@ -174,7 +174,9 @@ def test_a_gpu_cell_asks_for_a_card_and_holds_back_its_memory(project, gpu_host)
 @pytest.mark.slow
 def test_a_stacks_own_image_and_a_script_outside_the_folder(project, engine):
     own = f"{TAG}-own"
-    images.image_with_python(project, engine, own, ["ENV OWN=kept", 'ENTRYPOINT ["false"]'])
+    label = f"repromatrix-test={os.getpid()}"  # which every stage of the Dockerfile inherits
+    changes = ["ENV OWN=kept", 'ENTRYPOINT ["false"]', f"LABEL {label}"]
+    images.image_with_python(project, engine, own, changes)
     project.write(
         "bug.py", "import os, sys; from repromatrix import probe\n", "sys.exit(os.environ['OWN'])"
     )
@@ -191,6 +193,7 @@ def test_a_stacks_own_image_and_a_script_outside_the_folder(project, engine):
         subprocess.run(build, check=True)
         assert "\nkept\n" in docker_run().stderr
     finally:
+        engine.prune_images({"label": label})
         engine.remove_image(own)
 
 
