@@ -82,8 +82,9 @@ def test_watching_imports_nothing_that_the_script_does_not(project):
     project.scripts(c=f"import subprocess, sys; subprocess.run(['true']); print({loaded})")
     project.matrix(HERE, "cases: {c: {run: c.py}}")
     (cell,) = project.run()
-    plain = subprocess.check_output([sys.executable, "c.py"], cwd=project.folder, env={}, text=True)
-    assert project.log(cell) == plain
+    # Without our own variables, through which coverage.py would load itself.
+    plain = subprocess.check_output([sys.executable, project.folder / "c.py"], env={"HOME": "/"})
+    assert project.log(cell) == plain.decode()
 
 
 @pytest.mark.slow
