@@ -61,7 +61,7 @@ def test_from_the_notebook_to_the_page(project, sender, gpu_host, browser):
     output, status = execute_notebook(sender, **answers)
     assert (status, "Not as expected: 1 of the 3" in output) == (0, True), output
 
-    sent = (sender.folder / "ada-l.json").read_text()
+    sent = next(sender.folder.glob("ada-l-notebook-*.json")).read_text()
     assert "/" not in sent
     project.write("results/shared/ada.json", sent)
     project.env["CUDA_VISIBLE_DEVICES"] = ""
@@ -114,7 +114,7 @@ def test_the_notebook_installs_repromatrix_from_our_own_repository(project, send
         (sender.folder / "home" / name).symlink_to(os.path.expanduser(f"~/{name}"))
     output, status = execute_notebook(sender, REPOSITORY=str(project.folder), NAME="ada")
     assert status == 0, output
-    project.write("results/shared/ada.json", (sender.folder / "ada.json").read_text())
+    project.write("results/shared/ada.json", next(sender.folder.glob("ada-*.json")).read_text())
     project.env["CUDA_VISIBLE_DEVICES"] = ""
     assert [cell["stale"] for cell in project.run() if cell["shared_by"]] == [None] * 3
 

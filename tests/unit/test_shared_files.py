@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import shutil
 import socket
 from xml.etree import ElementTree
 
@@ -17,6 +18,7 @@ from repromatrix.environments.lock import CondaPackage, LockedEnvironment, LockF
 from repromatrix.environments.request import requests_of
 from repromatrix.model import Observed
 from repromatrix.results.table import load_table
+from repromatrix.run.snapshot import sampled_hash
 from repromatrix.tools.share import file as shared_file
 from repromatrix.tools.share.join import with_shared
 from repromatrix.tools.share.privacy import Scrubber
@@ -107,6 +109,40 @@ def test_a_matrix_without_targets_takes_the_senders_card(tmp_path):
     assert [(c["target"], c["stale"]) for c in on_gpus(ours(tmp_path, matrix))] == [("t4", None)]
 
 
+def test_a_clone_with_no_run_shows_what_was_shared_and_is_incomplete(tmp_path):
+    send(tmp_path, "ada", {})
+    run = ours(tmp_path)
+    shutil.rmtree(run.store.root / "runs")
+    said = [(cell["shared_by"], cell["status"]) for cell in on_gpus(run, status=3)]
+    assert said == [(None, "not-run"), ("ada", "pass")]
+    for format in FORMATS:
+        assert "ada" in written(run, format, status=3)
+    assert "No run is stored here." in run.report(status=3)
+    assert not (run.store.root / "runs").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_survives_windows_and_a_formatter_and_its_copy_counts_once(tmp_path, encoding):
+    path = send(tmp_path, "ada", NAN | {"seconds": 2.0})
+    text = json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True)
+    text = text.replace('"seconds": 2.0', '"seconds": 2').replace("the loss", "it")
+    path.with_name("ada (1).json").write_text(text, encoding, newline="\r\n")
+    run = ours(tmp_path)
+    assert [cell["evidence"] for cell in on_gpus(run)] == ["it is NaN"]
+    assert "ada.json was refused: it has the very same results as ada (1)" in run.report()
+
+
+@pytest.mark.parametrize("is_edited_after_the_run", [False, True])
+def test_neither_crlf_nor_a_sampled_hash_makes_it_stale(tmp_path, is_edited_after_the_run):
+    for folder, ending in (("ours", b"\r\n"), ("senders/ada", b"\n")):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "c.py").write_bytes(b"open('in.csv')" + ending)
+        (data := tmp_path / folder / "in.csv").write_bytes((b"1" + ending) * 200_000)
+    in_run = "0" * 12 if is_edited_after_the_run else sampled_hash(str(data), ())
+    send(tmp_path, "ada", {}, files={"in.csv": in_run})
+    assert bool(on_gpus(ours(tmp_path))[0]["stale"]) == is_edited_after_the_run
+
+
 def test_a_simulation_is_not_shared(tmp_path):
     path = send(tmp_path, "ada", simulated({}) | {"observed": Observed()})
     assert [c["observed"].get("gpu") for c in json.loads(path.read_text())["cells"]] == [None]
@@ -174,6 +210,7 @@ def test_nothing_private_is_written(tmp_path, monkeypatch):
     [
         ("No such file: '/data/My Thesis/a.csv'", "No such file: '<path>'"),
         ("-I/opt/x ~/y ../z C:\\Users\\b ...ta/b/c", "<path> <path> <path> <path> <path>"),
+        ("b'said:\\n/mnt/a.cu' on rig7.cs.uni.de.", "b'said:\\n<path>' on <host>."),
         ("GET https://a:b@c/d?e failed", "GET <url> failed"),
         (
             "node7:12:34 [0] to 10.0.0.7, fe80::1 or a.corp",
@@ -256,12 +293,12 @@ def test_any_damage_is_refused_by_name(joined, data):
     start = data.draw(st.integers(0, len(good)))
     end = start + data.draw(st.sampled_from([0, 1, 1, 7, len(good)]))
     table = with_file(good[:start] + data.draw(st.binary(max_size=2)) + good[end:])
-    if table.left_out:
-        assert table.left_out[0].startswith("shared/bad.json was refused: ")
-        assert len(table.shared) == 2
-    else:  # it changed a space, or the evidence, which a sender may edit
-        said = [(row.result.outcome, row.result.observed, row.stale) for row in table.shared]
-        assert said[:2] == said[2:]
+    assert table.left_out[0].startswith("shared/bad.json was refused: ")
+    assert len(table.shared) == 2
+    if "very same" in table.left_out[0]:  # it changed a space, or evidence, which a sender may edit
+        files = [shared_file.read(table.root / "shared" / n) for n in ("ada.json", "bad.json")]
+        said = [[(c.id, c.status, c.cause, c.observed) for c in file.cells] for file in files]
+        assert said[0] == said[1]
 
 
 def places_in(value):

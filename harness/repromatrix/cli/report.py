@@ -16,12 +16,13 @@ from repromatrix.cli.options import (
     ResultsOption,
     existing_matrix,
     open_store,
+    repeat_options,
 )
 from repromatrix.errors import UsageError
 from repromatrix.results.history import with_history
 from repromatrix.results.merge import MatrixStore
 from repromatrix.results.table import Table, load_table
-from repromatrix.store.runs import PAGE, SHARED, files_of
+from repromatrix.store.runs import PAGE, SHARED, Store, files_of
 
 _GENERATOR_TAG = b'<meta name="generator" content="repromatrix">'
 # A format's module is imported only when it is written, since each takes some time.
@@ -68,18 +69,28 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Print the table of a stored run."""
-    store = open_store(file, results)
-    runs = run or [store.latest()]
+    store, matrix_path = open_store(file, results), existing_matrix(file)
+    if matrix_path and (store.root / SHARED).is_dir() and not (run or any(store.recent_runs())):
+        from repromatrix.tools.share.join import table_without_run  # slow to import
+
+        to_run = ("repromatrix", "run", *repeat_options({"-f": matrix_path, "--results": results}))
+        table = table_without_run(store.root, matrix_path, to_run, require or [])
+        table = with_others(table, matrix_path)
+    else:
+        table = _stored_table(store, run or [store.latest()], file, require or [])
+    emit(table, "json" if as_json else format, output)
+    raise typer.Exit(table.exit_status)
+
+
+def _stored_table(store: Store, runs: list[str], file: Path | None, require: list[str]) -> Table:
     rules = matrix_path = existing_matrix(file)
     if not (isinstance(store, MatrixStore) and store.owns(runs[-1])):
         # The run has its own history, and a file that was not named has no say in its verdict.
         rules, paths = file, store.matrix_paths(runs[-1])
         store = MatrixStore(store.root, paths[-1]) if paths else store
         matrix_path = file or (paths[-1] if paths else None)
-    table = load_table(store, runs, matrix_path=rules, require=require or [])
-    table = with_others(with_history(table, store, runs), matrix_path or DEFAULT_MATRIX)
-    emit(table, "json" if as_json else format, output)
-    raise typer.Exit(table.exit_status)
+    table = load_table(store, runs, matrix_path=rules, require=require)
+    return with_others(with_history(table, store, runs), matrix_path or DEFAULT_MATRIX)
 
 
 def with_others(table: Table, matrix_path: Path, only_its_cases: bool = False) -> Table:

@@ -164,6 +164,8 @@ def _next_steps(table: Table) -> Iterator[Remark]:
 
 def provenance(table: Table) -> str:
     """When, and on what, the run was measured."""
+    if not table.run:
+        return "No run is stored here."
     started = table.shards[0].started[:16].replace("T", " ")
     text = f"Run {table.run}, started {started} UTC."
     seen = [row.result.observed for row in table.rows if row.is_measured]

@@ -32,7 +32,7 @@ from repromatrix.predict.cells import Predictor
 from repromatrix.results.checks import Check, checks_of, failed
 from repromatrix.results.expectations import Judgement, judge_cell, matching_entries
 from repromatrix.results.merge import Merged, merge
-from repromatrix.store.runs import Builds, Store, update_builds
+from repromatrix.store.runs import Builds, Store, StoredRun, update_builds
 from repromatrix.util.text import count
 
 
@@ -104,7 +104,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    run: str
+    run: str  # empty if there is none, and only others' results are shown
     root: Path
     plan: Plan
     shards: Sequence[Shard]
@@ -139,6 +139,17 @@ def load_table(
     stored = [store.read(run) for run in runs]
     if not any(run.shards for run in stored):
         raise HarnessError(f"{store.root}: the plan of run {runs[-1]} is damaged. Use --resume.")
+    return table_of("+".join(runs), store.root, stored, matrix_path, require, own)
+
+
+def table_of(
+    name: str,
+    root: Path,
+    stored: Sequence[StoredRun],
+    matrix_path: Path | None = None,
+    require: Sequence[str] = (),
+    own: Collection[str] = (),
+) -> Table:
     builds: Builds = {}
     damaged = []
     for run in stored:
@@ -157,14 +168,14 @@ def load_table(
             why = "no host stored results for this target"
             results[cell.id] = Result(cell=cell.id, status="not-run", evidence=why)
 
-    comparer = Comparer(store.root, plan, results)
+    comparer = Comparer(root, plan, results)
     rows = _rows(merged, builds, comparer)
     _add_cpu_twins(plan, rows)
     gaps = [f"{path} is damaged or missing" for path in (*damaged, *comparer.damaged)]
     gaps += _gaps(rows, require, merged.simulated)
     if not own:
         gaps += _final_gaps(rows, len(merged.unfinished))
-    return Table("+".join(runs), store.root, plan, merged.shards, rows, gaps, builds)
+    return Table(name, root, plan, merged.shards, rows, gaps, builds)
 
 
 def _rows(merged: Merged, builds: Builds, comparer: Comparer) -> list[Row]:

@@ -98,7 +98,7 @@ class FileSnapshot:
         watched = []
         for name in snapshot.linked(with_outside=True):
             if str(folder / name) not in ignored:
-                hashes[name] = _sampled_hash(str(folder / name), ignored)
+                hashes[name] = sampled_hash(str(folder / name), ignored)
                 watched.append(name)
         return snapshot.watching(watched)
 
@@ -323,7 +323,7 @@ def stamp(
     return digest(files)
 
 
-def _sampled_hash(root: str, ignored: Collection[str]) -> str:
+def sampled_hash(root: str, ignored: Collection[str]) -> str:
     """Hash what is too large to read whole, alike on every host.
 
     That is every file's size, all of the code, and three blocks each of the largest files.

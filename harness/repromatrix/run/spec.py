@@ -22,7 +22,7 @@ from repromatrix.simulator.host import SimulatedHost
 from repromatrix.simulator.library import source_digest
 from repromatrix.store.runs import PAGE, SHARED, files_of
 
-_MOST_HASHED = 1 << 30
+MOST_HASHED = 1 << 30
 _SCRIPTS = (".py", ".ipynb", ".sh")
 _FILE_NAME = re.compile(r"[\w.-]+")
 _IMPORT = re.compile(r"(?m)\b(?:from|import) +([\w., ]+)")
@@ -180,7 +180,7 @@ class SpecFactory:
         for name in mentioned - files.contents.keys():
             path = files.folder / name
             with contextlib.suppress(OSError):
-                if path.is_file() and path.stat().st_size <= _MOST_HASHED:
+                if path.is_file() and path.stat().st_size <= MOST_HASHED:
                     self.hashes[name] = file_digest(path)[:12]
 
     def make(self, cell: Cell, environment: EnvironmentSpec | None, backend: str) -> CellSpec:

@@ -146,11 +146,13 @@ class SharedFile(StoredFile):
         return self
 
 
-def checksum(text: str | bytes) -> str:
+def checksum(text: str) -> str:
+    """It survives a formatter, which may move spaces and keys, and write 1.0 as 1."""
+
     def without_editable(fields: dict[str, object]) -> dict[str, object]:
         return {name: value for name, value in fields.items() if name not in _EDITABLE}
 
-    return digest(json.loads(text, object_hook=without_editable))
+    return digest(json.loads(text, object_hook=without_editable, parse_int=float))
 
 
 def render(sender: str, cells: list[SharedCell]) -> bytes:
@@ -172,13 +174,14 @@ def parse(path: Path, data: bytes) -> SharedFile:
     """Raises ValueError with the reason, or UsageError for a file from a newer release."""
     if len(data) > MOST_BYTES:
         raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
+    text = data.decode(json.detect_encoding(data), "replace")  # Windows adds a BOM, or uses UTF-16
     try:
-        found = parse_stored(path, data, SharedFile)
+        found = parse_stored(path, text, SharedFile)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         why = f"{place}: {first['msg']}" if place else first["msg"]
         raise ValueError(f"it is damaged, or not from `share` ({why})") from None
-    if found.checksum != checksum(data):
+    if found.checksum != checksum(text):
         raise ValueError("it was damaged or edited after `share` wrote it")
     return found

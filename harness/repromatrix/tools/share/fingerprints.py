@@ -4,6 +4,7 @@ That of a `CellSpec` cannot be used: it covers the backend, the values of `pass_
 Python and every file of the folder, so that adding a shared file would make that file stale.
 """
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +17,8 @@ from repromatrix.environments.request import requests_of
 from repromatrix.matrix.load import Matrix
 from repromatrix.model import CASE_INPUTS, Observed
 from repromatrix.results.table import Row
+from repromatrix.run.snapshot import sampled_hash
+from repromatrix.run.spec import MOST_HASHED
 from repromatrix.util.versions import major_minor, parse_version
 
 _SCRIPTS = (".py", ".ipynb", ".sh")
@@ -31,7 +34,7 @@ class Fingerprints:
         self._folder, self._lock = matrix.folder, LockFile(matrix.path).contents
         self._files = {file.as_posix() for file in source_files(matrix.folder)}
         self._request = cache(lambda key: requests_of(matrix.plan, matrix.folder, {key}).get(key))
-        self._hash = cache(lambda name: file_digest(self._folder / name)[:12])
+        self._hash = cache(self._hash_of)
         self._used = cache(self._used_by)
 
     def of(self, row: Row, as_run: Mapping[str, str] = {}) -> str:
@@ -41,11 +44,24 @@ class Fingerprints:
         used = self._used(
             tuple(named), case.is_pytest, row.cell.variant, row.axes.get("requirements")
         )
-        hashes = {name: as_run.get(name) or self._hash(name) for name in used}
+        hashes = {name: self._hash(name, as_run.get(name)) for name in used}
         # The last two decided the verdict on its numbers, which cannot be judged again.
         fields = {*CASE_INPUTS, "tolerance", "ignore"}
         settings = case.model_dump(include=fields, exclude_defaults=True)
         return digest([row.cell.matrix_id, row.target.gpu, row.target.driver, settings, hashes])
+
+    def _hash_of(self, name: str, in_run: str | None) -> str:
+        path = self._folder / name
+        sample = sampled_hash(str(path), ())  # a run has either this hash of a file, or a whole one
+        if in_run and in_run != sample and in_run != file_digest(path)[:12]:
+            return in_run  # it was edited after the run
+        if path.stat().st_size > MOST_HASHED:
+            return sample
+        sha = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                sha.update(block.replace(b"\r", b""))  # which git adds to text on Windows
+        return sha.hexdigest()
 
     def why_stale(self, row: Row, fingerprint: str) -> str | None:
         if fingerprint != self.of(row):

@@ -6,18 +6,33 @@ from pathlib import Path
 
 from repromatrix.causes.rules import general_advice
 from repromatrix.disk.files import digest
+from repromatrix.environments.lock import LockFile
 from repromatrix.errors import ReproMatrixError
 from repromatrix.matrix.selectors import resolved_facts
-from repromatrix.model import Cell, Divergence, Plan, Result
+from repromatrix.model import Cell, Divergence, Plan, Result, Shard
 from repromatrix.results.cards import column_name
 from repromatrix.results.checks import checks_of
 from repromatrix.results.expectations import Judgement, judge_cell, matching_entries
 from repromatrix.results.merge import current_matrix
-from repromatrix.results.table import Row, Table
-from repromatrix.store.runs import SHARED
+from repromatrix.results.table import Row, Table, table_of
+from repromatrix.store.runs import FORMAT, SHARED, StoredRun, now
 from repromatrix.tools.share.file import SharedCell, plain, read
 from repromatrix.tools.share.fingerprints import Fingerprints
 from repromatrix.util.text import count
+
+
+def table_without_run(
+    root: Path, matrix_path: Path, command: tuple[str, ...], require: list[str]
+) -> Table:
+    """A fresh clone has only others' results to show, beside its own cells that have not run."""
+    releases = LockFile(matrix_path).contents.releases
+    no_plan = Plan(cases={}, variants={}, targets={}, cells=(), releases=releases)
+    plan = current_matrix(no_plan, matrix_path).plan
+    not_run = {cell.id: "no run is stored here" for cell in plan.cells}
+    shard = Shard(
+        format=FORMAT, started=now(), command=command, plan=plan, selected=(), not_run=not_run
+    )
+    return table_of("", root, [StoredRun([shard])], require=require)
 
 
 def with_shared(table: Table, matrix_path: Path, only_its_cases: bool = False) -> Table:
@@ -50,12 +65,15 @@ class _Joiner:
     def __init__(self, table: Table, matrix_path: Path) -> None:
         self._table, self._matrix_path = table, matrix_path
         self._fingerprints: Fingerprints | None = None
+        self._names: dict[str, str] = {}  # by checksum
         self.plan = table.plan
         self.rows: list[Row] = []
 
     def add(self, path: Path) -> int:
         """Return how many of the file's cells have no place in the matrix."""
         file = read(path)
+        if (first := self._names.setdefault(file.checksum, path.name)) != path.name:
+            raise ValueError(f"it has the very same results as {first}")
         # A matrix without `targets` has one for each of the sender's cards.
         cards = dict.fromkeys(filter(None, (cell.observed.gpu for cell in file.cells)))
         matrix = current_matrix(self._table.plan, self._matrix_path, cards)

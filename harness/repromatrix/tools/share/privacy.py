@@ -18,7 +18,8 @@ _SHAPES = {
     "<url>": rf"\b[\w+]+://{_REST}",
     "<path>": (
         r"""(?<=')(?:~|\.\.)?/[^']*(?=')|(?<=")(?:~|\.\.)?/[^"]*(?=")"""  # which may hold spaces
-        rf"|(?<![\w.)\]])(?:~\w*|\.+|-[A-Za-z])?/[\w.~]{_REST}|\.\.\.[\w.-]*/{_REST}|\b[A-Z]:\\{_REST}"
+        rf"|(?:(?<![\w.)\]])|(?<=\\[nt]))(?:~\w*|\.+|-[A-Za-z])?/[\w.~]{_REST}"
+        rf"|\.\.\.[\w.-]*/{_REST}|\b[A-Z]:\\{_REST}"
     ),
     "<uuid>": r"(?i)\b(?:(?:GPU|MIG)-[0-9a-f]{8}[0-9a-f-]*|[0-9a-f]{8}(?:-[0-9a-f]{4,12}){4})",
     "<host>": (
@@ -58,6 +59,7 @@ class Scrubber:
                 if len(name) < _SHORTEST_UNIQUE_NAME:  # it is a part of many words
                     pattern = f"(?<![a-z<]){pattern}(?![a-z>])"
                 self._patterns.append((f"(?i){pattern}", label))
+        self._patterns.append((r"<host>(?:\.[\w-]+)+", "<host>"))  # its domain
 
     def __call__(self, text: str) -> str:
         text = self._redact(printable(text))  # a colour code may stand within a name
