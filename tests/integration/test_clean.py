@@ -160,7 +160,7 @@ def test_a_build_never_replaces_a_folder_of_the_users(project, tmp_path):
 
 def test_clean_does_not_say_that_it_removed_what_it_could_not(project, versions, tmp_path, unshare):
     project.run("--where", "lib=1.0")
-    (held,) = tmp_path.glob("cache/envs/*/lib/python3.*/site-packages/lib")
+    held = next(tmp_path.glob("cache/envs/*/lib/python3.*/site-packages/lib"))
     mount = 'mount -t tmpfs none "$0" && exec "$@"'  # not even root can remove a mount point
     project.command = [*unshare, "sh", "-c", mount, held, *project.command]
     done = project.cli("clean", "--days", "0", "--yes", status=3)

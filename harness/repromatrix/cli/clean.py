@@ -74,7 +74,8 @@ def _find(store: Store, keep: int, cutoff: float) -> _Removable:
         if cache.last_used(cache.records_of(tag)) < cutoff and _is_free(cache.if_unused(tag)):
             found.images[tag] = backend
     if _is_free(cache.if_unused(cache.DOWNLOADS)):  # no build is running
-        found.downloads.extend(cache.unneeded_downloads(found.environments))
+        gone = [*found.environments, *map(cache.records_of, found.images)]
+        found.downloads.extend(cache.unneeded_downloads(gone))
     for kind in _CACHED:
         for path in own_dir().glob(f"{kind}/*"):
             if path.stat().st_mtime < cutoff:
@@ -148,7 +149,9 @@ def _list(found: _Removable) -> None:
         print(f"  image        {tag}, {_last_use(cache.records_of(tag))}")
     if found.downloads:
         print(f"  downloads    {count(len(found.downloads), 'package')} that no environment needs")
-    freed = cache.bytes_freed([*found.runs, *found.environments, *found.downloads])
+    freed = cache.bytes_freed(
+        [*found.runs, *found.environments, *map(cache.records_of, found.images), *found.downloads]
+    )
     layers = ", and the layers that no other image has" if found.images else ""
     print(f"That frees {format_size(freed)}{layers}.", flush=True)
 

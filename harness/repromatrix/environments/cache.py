@@ -81,6 +81,14 @@ def records_of(tag: str) -> Path:
     return own_dir() / IMAGES / tag
 
 
+def trade_for_image(prefix: Path, tag: str) -> None:
+    """Remove a prefix. Links to its RECORD files keep its wheels for as long as the image stays."""
+    for record in prefix.glob("lib/*/site-packages/*.dist-info/RECORD"):
+        with contextlib.suppress(OSError):
+            os.link(record, records_of(tag) / record.parent.stem)
+    remove_if_unused(prefix)
+
+
 def is_built(prefix: Path) -> bool:
     """Whether this environment is there, as a prefix or as an image whose tag starts as it does."""
     return any(map(last_used, [prefix, *own_dir().glob(f"{IMAGES}/{prefix.name}-*")]))

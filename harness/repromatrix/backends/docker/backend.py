@@ -160,7 +160,7 @@ class DockerBackend(Backend):
             with self.image_of(spec) as image:
                 self.load_image(image, own_name(tag))
             if not is_worth_keeping:
-                cache.remove_if_unused(spec.prefix)
+                cache.trade_for_image(spec.prefix, tag)
         with engine_errors(f"look up the image {own_name(tag)}"):
             return dict(self.engine.api.inspect_image(own_name(tag)))
 

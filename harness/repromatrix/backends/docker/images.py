@@ -176,5 +176,6 @@ def make_room(engine: Engine) -> None:
         for tag in own_tags(engine):
             with contextlib.suppress(HarnessError):  # a container of the user's may hold it
                 remove_if_unused(engine, tag)
+                cache.remove_downloads()
             if not any(map(cache.is_short_of_space, engine.disks)):
                 return
