@@ -153,6 +153,7 @@ def test_the_lock_has_the_bases_digest_and_no_host_and_a_local_base_leaves_it(ma
     assert path.read_text() == before
 
 
+@pytest.mark.slow
 def test_podman_with_an_empty_cache_and_no_index_runs_from_the_registry(made, podman, tmp_path):
     project = with_no_index(elsewhere(made.project, tmp_path))
     project.env["DOCKER_HOST"] = podman.address
@@ -311,7 +312,7 @@ def test_the_engine_is_sent_only_the_layers_that_it_lacks(engine, small):
 
 
 def test_clean_and_eviction_remove_only_this_caches_images(made, engine, tmp_path):
-    project, pull = elsewhere(made.project, tmp_path), ["--images", made.repository]
+    project, pull = with_no_index(elsewhere(made.project, tmp_path)), ["--images", made.repository]
     others = images_of(made.project, engine)
     project.run(*pull, "--where", "lib=1.0")
     (first,) = images_of(project, engine)
