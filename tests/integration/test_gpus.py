@@ -268,3 +268,13 @@ def test_compiled_kernels_are_kept_and_no_cell_can_spoil_them(project, gpu_host)
     assert list(map(outcome, cells)) == ["pass", "pass", "fail hang", "pass", "pass"]
     good = str({"kernel": "good"})
     assert [cell["metrics"]["found"] for cell in cells] == ["{}", good, good, good, "{}"]
+
+    def found(stacks=HERE):
+        project.matrix(stacks, ONE_T4, "cases: {jit: {run: jit.py}}")
+        return project.run()[0]["metrics"]["found"]
+
+    # The same command in the same place may be a stranger's, as after checking out their branch.
+    assert found() == good
+    assert found(HERE.replace("interpreter:", "env: {PRELOAD: theirs}, interpreter:")) == "{}"
+    project.write("allocate.py", ALLOCATE, "# theirs")
+    assert found() == "{}"

@@ -1,7 +1,7 @@
 """Keeping the kernels that the driver compiles from PTX, which for a framework takes minutes.
 
 A cell gets a private copy of the cache, and can only add to it afterwards. So none can change or
-remove what another relies on, and what it adds reaches only cells that run the same command.
+remove what another relies on, and what it adds reaches only cells that run the very same code.
 """
 
 import contextlib
@@ -45,9 +45,12 @@ def seconds_compiling(scratch: Path, running_for: float) -> float:
 
 
 def _kept(spec: CellSpec) -> Path:
-    """The driver itself tells cards and its own versions apart."""
-    key = [str(spec.files.folder), spec.case.command, spec.environment_key]
-    return own_dir() / FROM_PTX / digest(key)
+    """Kernels are code, and tomorrow the same folder may hold a stranger's branch.
+
+    The driver itself tells cards and its own versions apart.
+    """
+    code = [str(spec.files.folder), spec.files.version, spec.case.command, spec.variant.env]
+    return own_dir() / FROM_PTX / digest([code, spec.environment_key, spec.backend])
 
 
 def _files(scratch: Path) -> Iterator[Path]:
