@@ -168,6 +168,8 @@ def test_auto_passes_over_an_engine_that_gives_no_gpu(project, engine, gpu_host)
     assert (cpu["observed"]["backend"], gpu["observed"]["gpu_used"]) == ("local", True)
     assert "backend: local" in project.cli("shell", gpu["id"], input="").stderr
     assert project.run("--where", "target=cpu")[0]["observed"]["backend"] == "docker"
+    project.matrix(PYTHON, "targets: {cpu: {}, other: {gpu: H100}}\n", "cases: {c: {run: c.py}}")
+    assert project.run()[0]["observed"]["backend"] == "docker"
 
     project.matrix("untrusted: true\n", PYTHON, "cases: {c: {run: c.py}}")
     cpu, gpu = project.run(status=3)

@@ -118,9 +118,9 @@ class Scheduler:
         """Note the GPUs that the cell may use, or why it has none. Return whether it will run."""
         target, case = self._plan.targets[cell.target], self._plan.cases[cell.case]
         try:
-            if target.gpu and self._plan.variants[cell.variant].is_built:
-                self._needs_gpu = True
             gpus = self._executor.gpus_for(target, case.gpus)
+            if gpus and self._plan.variants[cell.variant].is_built:
+                self._needs_gpu = True
             self._gpus += gpus
             self._cards[cell.id] = {gpu.card for gpu in gpus}
             return True
