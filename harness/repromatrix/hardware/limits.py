@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CELL_MEMORY = 1 << 30  # what a CPU cell is taken to need
 
 
 def usable_cores() -> int:
@@ -22,6 +23,10 @@ def usable_memory() -> int:
         for (limit,) in _limits("memory", name):
             memory = min(memory, limit)
     return memory
+
+
+def cells_that_fit() -> int:
+    return max(usable_memory() // _CELL_MEMORY, 1)
 
 
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:

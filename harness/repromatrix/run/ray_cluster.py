@@ -25,6 +25,7 @@ from repromatrix.disk.files import digest, file_digest
 from repromatrix.environments.request import requests_of
 from repromatrix.errors import HarnessError, NoMatchingHostError, UsageError
 from repromatrix.hardware.inventory import Inventory, inventory
+from repromatrix.hardware.limits import cells_that_fit
 from repromatrix.matrix.load import Matrix
 from repromatrix.model import Gpu, Target
 from repromatrix.run.cell_output import CellOutput
@@ -199,7 +200,7 @@ class Node:
     def await_inventory(self) -> str:
         """Return a few words on what the node has."""
         try:
-            version, found = ray.get(self._answer, timeout=DEADLINE)
+            version, found, most_cells = ray.get(self._answer, timeout=DEADLINE)
             problem = None if version == _code_version() else f"it has repromatrix {version}."
         except RayError as error:
             problem = _summarize(error)
@@ -207,7 +208,7 @@ class Node:
             fault = f"{problem} Every node needs repromatrix {_code_version()} in Ray's Python."
             self.inventory, self.cpus = Inventory(fault=fault), 0
             return fault
-        self.inventory = found
+        self.inventory, self.cpus = found, min(self.cpus, most_cells)
         gpus = f"{', '.join(found.models())}, driver {found.driver}" if found.gpus else "no GPU"
         return self.inventory.fault or gpus
 
@@ -250,8 +251,8 @@ class NodeFiles:
         return root
 
 
-def _describe_node() -> tuple[str, Inventory]:
-    return _code_version(), inventory()
+def _describe_node() -> tuple[str, Inventory, int]:
+    return _code_version(), inventory(), cells_that_fit()
 
 
 @cache

@@ -26,7 +26,7 @@ from repromatrix.errors import HarnessError, UsageError
 from repromatrix.hardware import nvml
 from repromatrix.hardware.cuda_driver import holding_memory
 from repromatrix.hardware.inventory import cpu_model, gpus_for, inventory, lease
-from repromatrix.hardware.limits import usable_cores, usable_memory
+from repromatrix.hardware.limits import cells_that_fit, usable_cores
 from repromatrix.model import Gpu, Observed, Result
 from repromatrix.packages.frameworks import cuda_in_name, cuda_runtimes
 from repromatrix.run import ptx_cache, simulation
@@ -59,7 +59,6 @@ from repromatrix.util.verbose import announced, run_command
 from repromatrix.util.versions import satisfies
 
 _INSTALLED = re.compile(r"/(site|dist)-packages(/|$)")
-_CELL_MEMORY = 1 << 30  # what a CPU cell is taken to need
 
 
 @contextlib.contextmanager
@@ -71,9 +70,7 @@ def start_worker(progress: Progress, jobs: int | None = 1) -> Iterator["Worker"]
     if sys.platform != "linux":
         raise UsageError("Running cells needs Linux. Use a Linux host, a container or WSL.")
     with reaping() as reaper:
-        yield Worker(
-            reaper, progress, jobs or max(min(usable_cores(), usable_memory() // _CELL_MEMORY), 1)
-        )
+        yield Worker(reaper, progress, jobs or min(usable_cores(), cells_that_fit()))
 
 
 @dataclass
