@@ -17,7 +17,7 @@ pytestmark = pytest.mark.docker
 PYTHON = "stacks: {s: {python: 3.11}}\n"
 TAG = f"repromatrix-test-export:{os.getpid()}"
 FAULTS = """
-    import atexit, ctypes, os, random, sys, threading, time
+    import atexit, ctypes, os, random, sys, threading, time, unittest
     from repromatrix import probe
 
     def stuck():
@@ -36,6 +36,7 @@ FAULTS = """
         "hang": stuck,
         "thread": lambda: threading.Thread(target=lambda: 1 / 0).start(),
         "handler": lambda: atexit.register(lambda: 1 / 0),
+        "untested": lambda: unittest.TextTestRunner(sys.stdout).run(unittest.TestSuite()),
         "native": lambda: ctypes.CDLL(None).exit(0),
         "memory": lambda: b"1" * (200 << 20),
     }.get(fault, int)()
@@ -47,6 +48,7 @@ SHOWN = {
     "hang": (124, "in stuck"),
     "thread": (1, "a thread failed"),
     "handler": (1, "an exit handler raised"),
+    "untested": (1, "no test ran"),
     "native": (1, "native code ended"),
     "memory": (1, "over its memory limit"),
     "nan": (1, "'loss' is not finite at step 0"),
@@ -103,8 +105,11 @@ def test_a_suite_gets_its_package_and_its_data_but_no_secret(project, tmp_path):
             assert os.path.getsize("large/blob") > 8 << 20
             assert open("inward").read() == open("data/given").read() == "given"
             assert os.path.exists(os.environ["BLOB"])
+        def test_key():
+            assert os.environ["KEY"] != "wrong"
         """,
     )
+    project.write("conftest.py", "def pytest_sessionfinish(session): session.exitstatus = 0")
     project.write("large/blob", "0" * (9 << 20))
     project.write("data/given", "host's own data")
     (tmp_path / "given").write_text("given")
@@ -118,7 +123,7 @@ def test_a_suite_gets_its_package_and_its_data_but_no_secret(project, tmp_path):
     project.write("results/runs/1/plans/log", secrets[4])
     project.env["KEY"] = secrets[1]
     env = {"HF_TOKEN": secrets[3], "BLOB": str(project.folder / "large/blob")}
-    stacks = {"s": {"python": "3.11", "packages": {"mine": "."}, "env": env}}
+    stacks = {"s": {"python": "3.11", "packages": {"mine": str(project.folder)}, "env": env}}
     case = {"pytest": "test_it.py", "pass_env": ["KEY"], "mounts": ["data"]}
     project.matrix(json.dumps({"stacks": stacks, "cases": {"c": case}}))
 
@@ -133,7 +138,9 @@ def test_a_suite_gets_its_package_and_its_data_but_no_secret(project, tmp_path):
     done = docker_run(*data)
     assert (done.returncode, "no test ran" in done.stderr) == (1, True), done.stderr
     done = docker_run(*data, "-e", "KEY=theirs")
-    assert (done.returncode, "1 passed" in done.stdout) == (0, True), done
+    assert (done.returncode, "2 passed" in done.stdout) == (0, True), done
+    done = docker_run(*data, "-e", "KEY=wrong")
+    assert (done.returncode, "test_it.py::test_key failed" in done.stderr) == (1, True), done
 
     archive = (project.folder / "cell.tar").read_bytes()
     for text in (*secrets, "host's own data", str(tmp_path.parent)):
@@ -148,6 +155,15 @@ def test_a_secret_in_a_local_package_is_refused(project):
     project.matrix("stacks: {s: {python: 3.11, packages: {mine: .}}}\ncases: {c: {run: [-V]}}")
     said = project.cli("export", "c-", "--format", "dockerfile", "--backend", "local", status=2)
     assert "site-packages/mine.py holds a token" in said.stderr
+
+
+def test_a_suite_is_not_exported_without_one_of_its_tests(project):
+    project.write("tests/test_good.py", "def test_it(): pass")
+    project.write("tests/test_db.py", "def test_it(): assert not 'db://me:secret@localhost'")
+    project.matrix(PYTHON, "cases: {all: {pytest: tests}, one: {pytest: tests/test_good.py}}")
+    said = project.cli("export", "all-", "--format", "dockerfile", status=2)
+    assert "tests/test_db.py holds a token" in said.stderr
+    project.cli("export", "one-", "--format", "dockerfile")
 
 
 def test_a_gpu_cell_asks_for_a_card_and_holds_back_its_memory(project, gpu_host):

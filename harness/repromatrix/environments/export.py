@@ -226,10 +226,15 @@ class Export:
         return {name: without_credentials(value) for name, value in self.variables.items()}
 
     def _file(self, header: list[str], body: list[str]) -> str:
-        comments = "\n".join([self.request.title, *header]).splitlines()
+        comments = "\n".join([without_folders(self.request.title), *header]).splitlines()
         if notice := cut_notice("\n".join(comments + body)):
             comments.append(notice)
         return "\n".join([*(f"# {line}" for line in comments), *body, ""])
+
+
+def without_folders(title: str) -> str:
+    """A variant is described by its local packages' paths, which may hold the user's name."""
+    return re.sub(r"(?<= )/[^,]*/(?=[^,])", "", title)
 
 
 def cut_notice(text: str) -> str | None:

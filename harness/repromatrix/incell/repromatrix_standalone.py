@@ -170,8 +170,9 @@ class Cell:
         for entry in self._read("failed-work").split("\0")[:-1]:
             _, what, output = entry.split("\n", 2)
             yield f"{what} failed\n{output}".strip()
+        log = b"\n".join(self.tails.values()).decode(errors="replace")
         for pattern, meaning in self.spec["signs"].items():
-            if re.search(pattern, self.tails["stderr"].decode(errors="replace")):
+            if re.search(pattern, log):
                 yield meaning
         if (self.output / "running").exists():
             yield "native code ended the process before the script's end"
@@ -192,6 +193,8 @@ def _suite_failures(events: List[Any]) -> Iterator[str]:
     for event in events:
         if event["event"] in ("thread", "failed", "interrupted"):
             yield event["text"]
+        if event.get("outcome") == "failed":  # a plugin or a conftest.py may clear the status
+            yield f"{event['id']} failed"
     if {"event": "finished"} not in events:
         yield "pytest never reached its end"
     if not any((e.get("when"), e.get("outcome")) == ("call", "passed") for e in events):

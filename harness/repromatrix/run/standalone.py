@@ -13,9 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from repromatrix.causes.classify import EXIT_HANDLER
+from repromatrix.disk.files import is_test_file
 from repromatrix.disk.project_files import is_private, is_tool_folder
 from repromatrix.environments.contents import IMAGE_PREFIX, files_from_uv
-from repromatrix.environments.export import CaseLayer, cut_notice
+from repromatrix.environments.export import CaseLayer, cut_notice, without_folders
 from repromatrix.environments.request import describe
 from repromatrix.errors import UsageError
 from repromatrix.incell.repromatrix_standalone import CASE, SCRATCH
@@ -182,6 +183,8 @@ class _Exporter:
             name = os.path.normpath(word.partition("::")[0])
             if name in self._with_secrets or self._has_secret(word):
                 found.append(self._redact(word))
+        if spec.runs_pytest:  # which would pass, and miss nothing
+            found += filter(self._pytest_may_load, self._with_secrets)
         for name, param in spec.params.items():
             if self._has_secret(param.text):
                 found.append(f"The param {name}")
@@ -195,6 +198,15 @@ class _Exporter:
                 f"{found[0]} holds a token, a password or a value of 'pass_env', so the cell is "
                 "not exported. Take that out, or unset a variable that is no secret."
             )
+
+    def _pytest_may_load(self, name: str) -> bool:
+        path = self._folder / name
+        named = [self._folder / word.partition("::")[0] for word in self._spec.case.command]
+        folders = list(filter(os.path.isdir, named))
+        if not any(word.suffix == ".py" for word in named):  # a folder may be an option's value
+            folders.append(self._folder)
+        is_reached = path.name == "conftest.py" or any(map(path.is_relative_to, folders))
+        return is_reached and is_test_file(path.name)
 
     def _installs_secret(self, path: str) -> bool:
         assert self._spec.environment
@@ -222,7 +234,7 @@ class _Exporter:
 
     def _description(self, variables: Mapping[str, str], notices: list[str]) -> bytes:
         spec, case, target = self._spec, self._spec.case, self._spec.target
-        about = [f"{spec.cell_id}: {describe(spec.variant)}"]
+        about = [f"{spec.cell_id}: {without_folders(describe(spec.variant))}"]
         if target.gpu:
             about.append(f"Its target: GPU {target.gpu}, driver {target.driver or 'any'}")
         description = {
