@@ -20,14 +20,14 @@ from support.project import REPOSITORY
 CARDS = ("T4", "P100 16GB", "L4", "RTX 3060 12GB", "RTX 4090", "RTX 5090", "A100", "H100")
 HEADLINE = {"mqcnn_nan", "sockeye_oom", "cu110_kernel_mismatch", "bert_oom"}
 DRIVER = "580.65.06"
-# By torch and batch, in GiB: what the CPU cells count, and for 2.14.1 what a simulation allocates.
+# By torch and batch, in GiB: what the CPU cells count, and for 2.14.1 the peak on a simulated T4.
 BERT_NEEDS = {
     ("1.10.2", "12"): 19.64,
     ("1.10.2", "6"): 10.64,
     ("2.5.1", "12"): 15.86,
     ("2.5.1", "6"): 8.54,
-    ("2.14.1", "12"): 8.2,
-    ("2.14.1", "6"): 4.7,
+    ("2.14.1", "12"): 8.5,
+    ("2.14.1", "6"): 5.3,
 }
 
 
