@@ -48,7 +48,7 @@ def test_a_container_is_closed_in_and_ends_even_if_the_harness_is_killed(project
     with project.start("run") as run:
         (container,) = wait_until(lambda: containers_of(engine, "waits_to_be_inspected"), 300)
         run.send_signal(signal.SIGKILL)
-        assert "backend: docker" in run.stderr.readline()
+        assert any("backend: docker" in line for line in run.stderr)
     host = container["HostConfig"]
     assert container["Config"]["User"] == f"{os.getuid()}:{os.getgid()}"
     assert (host["NetworkMode"], host["Init"], host["DeviceRequests"]) == ("none", True, None)

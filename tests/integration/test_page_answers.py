@@ -180,7 +180,7 @@ def test_a_long_grid_starts_with_its_failures_and_a_search_reaches_the_rest(brow
 def test_what_is_not_known_or_is_known_of_only_one_size_or_target_says_so(browser, tmp_path):
     matrix = """
     stacks: {s: {packages: {lib: [1.0, 2.0, 3.0]}}}
-    targets: {mine: {gpu: L4, driver: 550.54.14}, odd: {gpu: <b>Unheard Of}}
+    targets: {mine: {gpu: L4, driver: 550.54.14}, odd: {gpu: Unheard <b>Of}}
     cases:
       c:
         run: c.py
@@ -195,7 +195,7 @@ def test_what_is_not_known_or_is_known_of_only_one_size_or_target_says_so(browse
             ("A100", "", "Out of GPU memory expected.*the GPU is A100 40GB"),
             ("L4", "550", "Hangs expected"),
             ("L4", "570", "Unknown not run"),
-            ("<b>Unheard Of", "", "Unknown not run.*were not read"),
+            ("Unheard <b>Of", "", "Unknown not run.*were not read"),
         ):
             page.locator("[name=gpu]").select_option(gpu)
             page.locator("[name=driver]").select_option(driver)

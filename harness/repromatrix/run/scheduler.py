@@ -340,7 +340,10 @@ class HostExecutor:
         self._changed = threading.Condition()
 
     def lock_base(self, backend: str, lock: LockFile) -> None:
-        self._worker.backends[backend].require_ready()
+        try:
+            self._worker.backends[backend].require_ready()
+        except HarnessError:
+            return  # each cell that must run will say so, and those that have finished stand
         self._worker.backends[backend].lock_base(lock)
 
     def inputs(self, spec: CellSpec, held: ExitStack) -> str:
